@@ -10,6 +10,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import jax
@@ -63,6 +64,11 @@ def device_grid(config: MeshConfig, devices: Sequence[Any]) -> np.ndarray:
 def make_mesh(config: MeshConfig) -> Mesh:
     """A mesh over every device of every host."""
     return Mesh(device_grid(config, jax.devices()), AXES, axis_types=AUTO)
+
+
+def on(mesh: Mesh | AbstractMesh) -> AbstractContextManager:
+    """Makes a mesh current, also one whose devices are not here."""
+    return jax.set_mesh(mesh) if isinstance(mesh, Mesh) else jax.sharding.use_abstract_mesh(mesh)
 
 
 def weight_shardings(mesh: Mesh | AbstractMesh, arrays: Any) -> Any:

@@ -100,7 +100,7 @@ def trace_step(
         blueprint.alphabet.classes
     )
     state = abstract_state(blueprint, config.optimizer, mesh)
-    with jax.set_mesh(mesh) if isinstance(mesh, Mesh) else jax.sharding.use_abstract_mesh(mesh):
+    with sharding.on(mesh):
         step = compile_step(blueprint, config, state)
         return step.trace(state, seed_of(config), tokens, mask if padded else None, *labels)
 

@@ -1,0 +1,1 @@
+"""Compiling for accelerators that are not here, and reading what the compiler made."""
