@@ -14,11 +14,13 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from langflow_jax import allocator
 from langflow_jax.errors import require
 
 Tree = TypeVar("Tree")
@@ -50,9 +52,13 @@ class MeshConfig:
         return devices // fsdp, fsdp
 
 
+def count_slices(devices: Sequence[Any]) -> int:
+    return len({getattr(device, "slice_index", 0) for device in devices})
+
+
 def device_grid(config: MeshConfig, devices: Sequence[Any]) -> np.ndarray:
     """The devices as [data, fsdp], with each row inside one TPU slice or GPU host."""
-    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    slices = count_slices(devices)
     data, fsdp = config.shape(len(devices), slices)
     if slices > 1:
         return mesh_utils.create_hybrid_device_mesh(
@@ -63,6 +69,8 @@ def device_grid(config: MeshConfig, devices: Sequence[Any]) -> np.ndarray:
 
 def make_mesh(config: MeshConfig) -> Mesh:
     """A mesh over every device of every host."""
+    if jax.default_backend() == "cpu":
+        allocator.keep_freed_memory()
     return Mesh(device_grid(config, jax.devices()), AXES, axis_types=AUTO)
 
 
@@ -111,6 +119,30 @@ def device_count() -> int:
 def by_rows(arrays: Tree) -> Tree:
     """Keeps activations split by row, so that it is the weights that travel."""
     return jax.lax.with_sharding_constraint(arrays, ROWS) if device_count() > 1 else arrays
+
+
+def dealt(rows: int, devices: int) -> np.ndarray:
+    """The number of the row in each place of a training batch. Devices take rows in turn.
+
+    A row's number sets its stratum of noise, so in order, one device would get all the fully
+    masked rows, and the others would wait for its head.
+    """
+    return np.arange(rows).reshape(-1, devices).T.ravel()
+
+
+def sum_in_parts(function: Callable[..., Tree], rows: tuple, parts: int) -> Tree:
+    """The sum of `function(*rows)` over equal parts of the rows, taken one at a time."""
+    if parts == 1:
+        return function(*by_rows(rows))
+
+    # Part p is every row i with i mod parts = p, so no row leaves its device.
+    split = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]), rows)
+
+    def part(p: int | jax.Array) -> Tree:
+        return function(*by_rows(jax.tree.map(lambda x: x[:, p], split)))
+
+    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(part, 0))
+    return jax.lax.fori_loop(0, parts, lambda p, sums: jax.tree.map(jnp.add, sums, part(p)), zero)
 
 
 def on_each_device(function: Callable, in_specs: Any, out_specs: Any) -> Callable:
