@@ -1,7 +1,9 @@
 """Rotary attention: what each position may see, the key-value cache, and the choice of kernel."""
 
+import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import jax
@@ -59,7 +61,8 @@ def rotate(x: Heads, positions: Int[Array, " length"]) -> Heads:
     """Turns each channel pair (j, j + d/2) by position · frequency j."""
     wide = jnp.promote_types(x.dtype, jnp.float32)
     angles = positions[:, None, None] * rotary_frequencies(x.shape[-1]).astype(wide)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    # Without the barrier, XLA on a CPU takes a sine and a cosine for every element of x.
+    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
     a, b = jnp.split(x, 2, -1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
 
@@ -84,10 +87,46 @@ def fused_kernel(dtype: jnp.dtype, length: int, channels: int) -> Callable | Non
     return splash_attention if jax.default_backend() == "tpu" else None
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Use:
+    """The shape and the kind of mask with which a program calls a fused kernel."""
+
+    kernel: Callable
+    length: int
+    channels: int
+    causal: bool = False
+    padded: bool = False
+    pattern: Bool[np.ndarray, "queries keys"] | None = None
+
+    def __str__(self) -> str:
+        kinds = {"causal": self.causal, "padded": self.padded, "block": self.pattern is not None}
+        kind = ", ".join(name for name, holds in kinds.items() if holds) or "full"
+        return f"{kind} attention over {self.length} positions"
+
+
+_uses: contextvars.ContextVar[dict[str, Use]] = contextvars.ContextVar("uses")
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[Collection[Use]]:
+    """Collects the distinct uses of a fused kernel that are traced in the block."""
+    uses: dict[str, Use] = {}
+    token = _uses.set(uses)
+    try:
+        yield uses.values()
+    finally:
+        _uses.reset(token)
+
+
 def attend(q: Heads, k: Heads, v: Heads, sight: Sight) -> Heads:
     """softmax(q·k/√d)·v, by a fused kernel where there is one."""
-    kernel = fused_kernel(q.dtype, q.shape[1], q.shape[3]) if sight.fused else None
-    return (kernel if kernel and q.shape == k.shape else plain_attention)(q, k, v, sight)
+    _, length, _, channels = q.shape
+    kernel = fused_kernel(q.dtype, length, channels) if sight.fused else None
+    if kernel is None or q.shape != k.shape:
+        return plain_attention(q, k, v, sight)
+    use = Use(kernel, length, channels, sight.causal, sight.keys is not None, sight.pattern)
+    _uses.get({})[str(use)] = use
+    return kernel(q, k, v, sight)
 
 
 def plain_attention(q: Heads, k: Heads, v: Heads, sight: Sight) -> Heads:
@@ -105,12 +144,18 @@ def plain_attention(q: Heads, k: Heads, v: Heads, sight: Sight) -> Heads:
 def cudnn_attention(q: Heads, k: Heads, v: Heads, sight: Sight) -> Heads:
     """cuDNN's flash attention, for Ampere and later GPUs."""
     batch, length = q.shape[:2]
-    mask = dataclasses.replace(sight, causal=False).allowed(length, length)
-    if mask is not None:
-        mask = sharding.by_rows(jnp.broadcast_to(mask, (batch, 1, length, length)))
-    return jax.nn.dot_product_attention(
-        q, k, v, mask=mask, is_causal=sight.causal, implementation="cudnn"
-    )
+
+    def rows(q: Heads, k: Heads, v: Heads, real: Bool[Array, "batch length"] | None) -> Heads:
+        mask = Sight(pattern=sight.pattern, keys=real).allowed(length, length)
+        if mask is not None:
+            mask = jnp.broadcast_to(mask, (len(mask), 1, length, length))
+        return jax.nn.dot_product_attention(
+            q, k, v, mask=mask, is_causal=sight.causal, implementation="cudnn"
+        )
+
+    # JAX's own partitioning of this call puts an address in the program, and so defeats the cache.
+    real = None if sight.keys is None else jnp.broadcast_to(sight.keys, (batch, length))
+    return sharding.on_each_device(rows, sharding.ROWS, sharding.ROWS)(q, k, v, real)
 
 
 def splash_attention(q: Heads, k: Heads, v: Heads, sight: Sight, interpret: bool = False) -> Heads:

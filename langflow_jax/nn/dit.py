@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,12 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from langflow_jax.errors import require
+from langflow_jax.nn.activation import gelu
 from langflow_jax.nn.attention import Cache, Sight, ampere_or_later, attend, rotate
 from langflow_jax.nn.dropout import dropout
+from langflow_jax.nn.products import matmul
 from langflow_jax.randomness import Keys
-from langflow_jax.sharding import by_rows
+from langflow_jax.sharding import by_rows, device_count
 
 Stream = Float[Array, "batch length width"]
 Condition = Float[Array, "batch condition"] | None
@@ -45,6 +47,8 @@ class DiTConfig:
     """Start the embeddings from the tokens' contexts, and the head's bias at their frequencies."""
     dtype: str = "auto"
     """Precision of products: `float32`, `bfloat16`, or `auto` (bfloat16 on accelerators)."""
+    attention: str = "auto"
+    """`auto` takes the device's fused kernel where there is one, and `plain` never does."""
     remat: bool = False
     """Recompute each block in the backward pass: a third more arithmetic, far less memory."""
 
@@ -61,6 +65,10 @@ class DiTConfig:
             self.dtype in ("auto", "float32", "bfloat16"),
             f"model.dtype is {self.dtype!r}; choose auto, float32 or bfloat16.",
         )
+        require(
+            self.attention in ("auto", "plain"),
+            f"model.attention is {self.attention!r}; choose auto or plain.",
+        )
 
     @property
     def compute_dtype(self) -> jnp.dtype:
@@ -70,6 +78,10 @@ class DiTConfig:
         backend = jax.default_backend()
         fast = backend == "tpu" or (backend == "gpu" and ampere_or_later())
         return jnp.dtype("bfloat16" if fast else "float32")
+
+
+def _full_precision(x: Array, kernel: Array, *axes: tuple, **options: None) -> Array:
+    return matmul(x, kernel)
 
 
 def linear(
@@ -90,7 +102,7 @@ def linear(
         use_bias=bias,
         kernel_init=nnx.initializers.zeros if zero else init,
         dtype=dtype if reduced else None,
-        precision=None if reduced else "highest",
+        dot_general=jax.lax.dot_general if reduced else _full_precision,
         rngs=rngs,
     )
 
@@ -117,7 +129,7 @@ class AdaptiveNorm(nnx.Module):
     """
 
     def __init__(self, config: DiTConfig, timed: bool, rngs: nnx.Rngs, gated: bool = True) -> None:
-        self.norm = nnx.LayerNorm(config.width, epsilon=1e-5, use_bias=False, rngs=rngs)
+        self.norm: Any = nnx.LayerNorm(config.width, epsilon=1e-5, use_bias=False, rngs=rngs)
         self.open_gate = config.open_gates
         outputs = (2 + gated) * config.width
         self.modulation = (
@@ -125,12 +137,13 @@ class AdaptiveNorm(nnx.Module):
         )
 
     def __call__(self, x: Stream, condition: Condition) -> tuple[Stream, Array | float]:
-        x = self.norm(x)
         if self.modulation is None or condition is None:
-            return x, 1.0
+            return self.norm(x), 1.0
         modulation = by_rows(self.modulation(condition))[:, None]
         shift, scale, *gate = jnp.split(modulation, modulation.shape[-1] // x.shape[-1], -1)
-        return x * (1 + scale) + shift, self.open_gate + gate[0] if gate else 1.0
+        # With the two scales merged, one pass over x gives the gradients of both.
+        x = jax.nn.standardize(x, epsilon=self.norm.epsilon) * (self.norm.scale[...] * (1 + scale))
+        return x + shift, self.open_gate + gate[0] if gate else 1.0
 
 
 def adjacent(x: Stream, weights: Float[Array, "2 width"], real: Array | None) -> Stream:
@@ -178,7 +191,7 @@ class Block(nnx.Module):
         x = by_rows(x + gate * drop(h, site=2 * self.index))
 
         h, gate = self.mlp_norm(x, condition)
-        h = self.down(nnx.gelu(by_rows(self.up(h)), approximate=True))
+        h = self.down(gelu(by_rows(self.up(h))))
         return by_rows(x + gate * drop(h, site=2 * self.index + 1)), cache
 
 
@@ -260,7 +273,7 @@ class DiT(nnx.Module):
         """The block, storing less for the backward pass where that is asked for or nearly free."""
         if self.config.remat:
             return jax.checkpoint(block)
-        if length < 256 or jax.default_backend() != "cpu":
+        if length < 256 or not (jax.default_backend() == "cpu" or self.config.attention == "plain"):
             return block
         # Without a fused kernel, attention's weights are most of the memory, and cheap to redo.
         return jax.checkpoint(
@@ -281,10 +294,19 @@ class DiT(nnx.Module):
             # Each row's two copies are adjacent, so that both stay on its device.
             x = jnp.stack([labelled, x], 1).reshape(-1, *x.shape[1:]) if self.guided else labelled
             time = jnp.repeat(time, 2) if self.guided and time is not None else time
+        if self.config.attention == "plain":
+            sight = dataclasses.replace(sight, fused=False)
         condition = None if self.time is None or time is None else self.time(time)
-        x, updated = by_rows(x), []
-        for block, cache in zip(self.blocks, caches or [None] * len(self.blocks), strict=True):
-            run = functools.partial(block, positions=positions, sight=sight, keys=keys, cache=cache)
+        x, updated, blocks = by_rows(x), [], list(self.blocks)
+        paced = self.config.remat and jax.default_backend() == "gpu" and device_count() > 1
+        for i, cache in enumerate(caches or [None] * len(blocks)):
+            if paced and i + 1 < len(blocks):
+                # A block's weights and gradients travel while the block before it runs. Left to
+                # itself, XLA hides those transfers by holding many blocks' activations at once.
+                x, blocks[i + 1] = jax.lax.optimization_barrier((x, blocks[i + 1]))
+            run = functools.partial(
+                blocks[i], positions=positions, sight=sight, keys=keys, cache=cache
+            )
             x, cache = self._recomputing(run, x.shape[1])(x, condition)
             updated.append(cache)
         return self.final_norm(x, condition)[0], updated

@@ -5,6 +5,7 @@ features, and the head that would turn them into logits. Its methods walk over c
 on each device, form one chunk's logits, apply a function to them and keep only the small result.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,13 +13,23 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from langflow_jax import sharding
+from langflow_jax.nn.products import matmul, transposed
 
 Where = Bool[Array, "batch length"] | None
+Scores = Float[Array, "... vocabulary"]
 
+ALIGNED = 8
+"""Tensor cores need sizes that are multiples of this. XLA would pad others by copying."""
+SPELLED_OUT = 8
+"""A GPU computes a logit of this many terms in less time than it takes to store and fetch it."""
+KEPT = "kept for each token"
+"""Names the small results that the backward pass keeps, where it forms a chunk's logits again."""
 SKIP_FROM = 1024
 """Below this vocabulary, sorting out the wanted tokens costs more than it saves."""
 
@@ -40,13 +51,6 @@ def tiled(x: Array, axis: int = 0) -> Array:
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, -x.shape[axis] % tile(x.shape[axis]))
     return jnp.pad(x, widths) if widths[axis][1] else x
-
-
-def matmul(a: Float[Array, "... k"], b: Float[Array, "k n"]) -> Float[Array, "... n"]:
-    """The product in b's precision, accumulated and returned in at least float32."""
-    wide = jnp.promote_types(b.dtype, jnp.float32)
-    precision = "highest" if b.dtype == wide else None
-    return jnp.matmul(a.astype(b.dtype), b, precision=precision, preferred_element_type=wide)
 
 
 class Head(NamedTuple):
@@ -119,17 +123,29 @@ class Logits(NamedTuple):
             head, shared = tables
             terms, pull = jax.vjp(lambda logits: row(logits, *rest, *shared), head(features))
             (slope,) = pull(keep.astype(terms.dtype))
-            # Spelled out, since autodiff would multiply by the float32 slope at half the speed.
-            narrow = tiled(slope.astype(head.weight.dtype), -1)
-            to_head = Head(matmul(narrow.T, features.astype(narrow.dtype)), slope.sum(0))
-            return (terms, matmul(narrow, head.weight)), to_head
+            slope = tiled(slope.astype(head.weight.dtype), -1)
+            # Columns of ones give the bias's gradient, which saves a pass over the slope.
+            joined = jnp.pad(
+                features.astype(slope.dtype), ((0, 0), (0, ALIGNED)), constant_values=1
+            )
+            return (terms, matmul(slope, head.weight)), matmul(transposed(joined), slope)
 
         inputs = ((self.head.tiled(), shared), (self.features, *per_token))
         tables, tokens = jax.lax.stop_gradient(inputs)
         (terms, features), head = _walk(chunk, tables, tokens, len(self.head.bias), where)
-        head = head._replace(weight=head.weight[: len(self.head.weight)])
+        head = Head(head[:-ALIGNED, : len(self.head.weight)].T, head[-1, : len(self.head.bias)])
         gradient = jax.tree.map(lambda g, x: g.astype(x.dtype), Logits(features, head), self)
         return _with_gradient(terms.sum(), self, gradient), terms
+
+    def expect(
+        self, table: Float[Array, "vocabulary k"], where: Where = None
+    ) -> Float[Array, "batch length k"]:
+        """The mean of a table's rows under each position's softmax, in the table's precision."""
+        (weight, bias), table = self.head, tiled(table)
+        if jax.default_backend() == "gpu" and weight.shape[1] <= SPELLED_OUT:
+            head = Head(weight[: len(bias)].astype(bias.dtype), bias)
+            return walk(_narrow_expectation, (head, table), (self.features,), len(bias), where)
+        return self.map(expectation, shared=(table,), where=where)
 
     def argmax(self) -> Int[Array, "batch length"]:
         """The likeliest token."""
@@ -148,28 +164,94 @@ _with_gradient.defvjp(
 )
 
 
-def cross_entropy(
-    logits: Float[Array, "... vocabulary"], targets: Int[Array, "..."]
-) -> Float[Array, "..."]:
+@jax.custom_jvp
+def _peak_and_sum(logits: Scores) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
+    """The largest logit, and Σ exp(logit − largest). A GPU finds both in one pass over memory."""
+    if jax.default_backend() != "gpu":
+        peak = logits.max(-1)
+        return peak, jnp.exp(logits - peak[..., None]).sum(-1)
+
+    def merge(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        ratio = jnp.exp(-abs(a[0] - b[0]))
+        total = jnp.where(a[0] > b[0], a[1] + ratio * b[1], ratio * a[1] + b[1])
+        return jnp.maximum(a[0], b[0]), total
+
+    least = jnp.finfo(logits.dtype).min  # and not −∞, whose difference from itself is undefined
+    singles = (jnp.maximum(logits, least), jnp.ones_like(logits))
+    return jax.lax.reduce(singles, (least, logits.dtype.type(0)), merge, [logits.ndim - 1])
+
+
+@_peak_and_sum.defjvp
+def _peak_and_sum_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    """The peak is only a point of reference, and stands still."""
+    peak, total = _peak_and_sum(*primals)
+    change = jnp.sum(jnp.exp(primals[0] - peak[..., None]) * tangents[0], -1)
+    return (peak, total), (jnp.zeros_like(peak), change)
+
+
+@jax.custom_jvp
+def _pick(logits: Scores, tokens: Int[Array, "..."]) -> Float[Array, "..."]:
+    return jnp.take_along_axis(logits, tokens[..., None], -1, mode="clip")[..., 0]
+
+
+@_pick.defjvp
+def _pick_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """A select, unlike a gather, has a gradient that fuses with the softmax's."""
+    hit = jnp.arange(primals[0].shape[-1]) == primals[1][..., None]
+    return _pick(*primals), jnp.where(hit, tangents[0], 0).sum(-1)
+
+
+def cross_entropy(logits: Scores, targets: Int[Array, "..."]) -> Float[Array, "..."]:
     """−log softmax(logits)[target]."""
-    # A select, unlike a gather, has a gradient that fuses with the softmax's.
-    hit = jnp.arange(logits.shape[-1]) == targets[..., None]
-    return jax.nn.logsumexp(logits, -1) - jnp.where(hit, logits, 0).sum(-1)
+    peak, total = _peak_and_sum(logits)
+    return peak - _pick(logits, targets) + jnp.log(total)
 
 
+def _weights(logits: Scores, dtype: jnp.dtype, axis: int) -> tuple[Scores, Float[Array, "... 1"]]:
+    """A softmax's terms, rounded and `tiled`, and their sum. The vocabulary's axis comes last."""
+    peak = checkpoint_name(jax.lax.stop_gradient(logits).max(axis, keepdims=True), KEPT)
+    weights = tiled(jnp.exp(logits - peak), axis).astype(dtype)
+    total = checkpoint_name(weights.sum(axis, dtype=logits.dtype), KEPT)
+    return jnp.moveaxis(weights, axis, -1), total[..., None]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def expectation(
-    logits: Float[Array, "... vocabulary"], table: Float[Array, "vocabulary width"]
+    logits: Scores, table: Float[Array, "vocabulary width"], axis: int = -1
 ) -> Float[Array, "... width"]:
-    """softmax(logits) · table.
+    """softmax(logits) · table, for logits whose vocabulary lies along `axis`.
 
     The weights are normalised after they are rounded to the table's precision, so that they sum
     to one in bfloat16 too.
     """
-    peak = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
-    weights = jnp.exp(logits - peak).astype(table.dtype)
-    return matmul(tiled(weights, -1), tiled(table)) / weights.sum(
-        -1, keepdims=True, dtype=logits.dtype
+    weights, total = _weights(logits, table.dtype, axis)
+    return matmul(weights, tiled(table)) / total
+
+
+@functools.partial(expectation.defjvp, symbolic_zeros=True)
+def _expectation_jvp(axis: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """The logits' change is centred before it is rounded, so a certain token stays exactly put."""
+    (logits, table), (dlogits, dtable) = primals, tangents
+    (weights, total), terms = _weights(logits, table.dtype, axis), []
+    if not isinstance(dlogits, SymbolicZero):
+        dlogits = jnp.moveaxis(tiled(dlogits, axis), axis, -1)
+        mean = jnp.sum(weights * dlogits, -1, keepdims=True) / total
+        terms.append(matmul(weights * (dlogits - mean), tiled(table)))
+    if not isinstance(dtable, SymbolicZero):
+        terms.append(matmul(weights, tiled(dtable)))
+    return matmul(weights, tiled(table)) / total, functools.reduce(jnp.add, terms) / total
+
+
+def _narrow_expectation(tables: tuple[Head, Array], features: Float[Array, "tokens k"]) -> Array:
+    """`expectation`, of logits that are spelled out as a sum and so are never written to memory.
+
+    Tokens come last, so that neighbouring threads share a row of the head.
+    """
+    (weight, bias), table = tables
+    terms = (
+        column[:, None] * feature for column, feature in zip(weight.T, features.T, strict=True)
     )
+    return expectation(sum(terms, bias[:, None]), table, 0)
 
 
 def walk(
@@ -225,11 +307,11 @@ def _chunks(
         return function(shared, *arrays)
 
     chunks = math.ceil(count / limit)
-    size = math.ceil(count / chunks)
+    size = ALIGNED * math.ceil(count / chunks / ALIGNED)
     order = jnp.argsort(~arrays[0]) if skip else jnp.arange(count)
     order = jnp.pad(order, (0, chunks * size - count), constant_values=count).reshape(chunks, size)
 
-    @jax.checkpoint
+    @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(KEPT))
     def visit(index: Int[Array, " size"]) -> tuple[Any, Any]:
         keep, *rest = jax.tree.map(lambda array: array[jnp.minimum(index, count - 1)], arrays)
         return function(shared, keep & (index < count), *rest)

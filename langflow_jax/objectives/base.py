@@ -226,8 +226,11 @@ class Objective(abc.ABC):
         """New values, by name, of the buffers that follow a step's figures, which are per token."""
         return {}
 
-    def calibrate(self, model: Any, batch: Batch) -> dict[str, Array]:
-        """New values, by name, of the buffers that each evaluation tunes on held-out rows."""
+    def calibrate(self, model: Any, batch: Batch, parts: int = 1) -> dict[str, Array]:
+        """New values, by name, of the buffers that each evaluation tunes on held-out rows.
+
+        The network fits only one of the batch's `parts` at a time: see `sharding.sum_in_parts`.
+        """
         return {}
 
     def describe(self, model: Any) -> dict[str, Float[Array, ""]]:
@@ -235,5 +238,5 @@ class Objective(abc.ABC):
         return {}
 
     def profile(self, model: Any, batch: Batch) -> dict[str, Float[Array, " points"]]:
-        """Curves against the noise level, on held-out rows, for the report."""
+        """Curves against the noise level, as means over held-out tokens, for the report."""
         return {}

@@ -1,6 +1,7 @@
 """Block diffusion (Arriola et al., 2025): autoregressive over blocks, masked diffusion within."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -21,6 +22,7 @@ from langflow_jax.objectives import base, tokens
 from langflow_jax.objectives.base import Alphabet, Batch, Tokens
 from langflow_jax.objectives.mdlm import weighted_cross_entropy
 from langflow_jax.randomness import Keys
+from langflow_jax.sharding import sum_in_parts
 
 Blocks = Float[Array, "batch blocks"]
 Masked = Bool[Array, "batch blocks size"]
@@ -125,19 +127,25 @@ class BD3LM(base.Objective):
         logits, arguments, where = self._denoise(model, batch, *noise, dropout)
         return tokens.plain_loss(logits, weighted_cross_entropy, *arguments, where=where)
 
-    def calibrate(self, model: Any, batch: Batch) -> dict[str, Array]:
+    def calibrate(self, model: Any, batch: Batch, parts: int = 1) -> dict[str, Array]:
         """The window in which the blocks' mean losses have the least variance."""
         if not self.search:
             return {}
-        time_keys, noise_keys = randomness.split(batch.keys, 2)
-        u = randomness.uniform(time_keys, self._blocks(batch))
-        sizes = self._in_blocks(self.scored(batch)).sum(-1)
 
-        def variance(window: Array) -> Float[Array, ""]:
+        def sums(window: Array, batch: Batch) -> Float[Array, " 3"]:
+            """The number of blocks, and the sums of their mean losses and of those squared."""
+            time_keys, noise_keys = randomness.split(batch.keys, 2)
+            u = randomness.uniform(time_keys, self._blocks(batch))
+            sizes = self._in_blocks(self.scored(batch)).sum(-1)
             noise = self._clipped(batch, u, window, noise_keys)
             logits, arguments, where = self._denoise(model, batch, *noise)
             losses = self._in_blocks(logits.map(weighted_cross_entropy, *arguments, where=where))
-            return jnp.var(losses.sum(-1) / jnp.maximum(sizes, 1), where=sizes > 0)
+            means = losses.sum(-1) / jnp.maximum(sizes, 1)
+            return jnp.array([jnp.sum(means**power, where=sizes > 0) for power in range(3)])
+
+        def variance(window: Array) -> Float[Array, ""]:
+            count, total, squares = sum_in_parts(functools.partial(sums, window), (batch,), parts)
+            return squares / count - (total / count) ** 2
 
         windows = jnp.array(WINDOWS, jnp.float32)
         return {"window": windows[jnp.argmin(jax.lax.map(variance, windows))]}

@@ -14,6 +14,7 @@ from langflow_jax import settings
 from langflow_jax.contexts import context_embeddings
 from langflow_jax.errors import require
 from langflow_jax.nn.dit import DiTConfig, Labels
+from langflow_jax.nn.vocabulary import Output, tiled
 from langflow_jax.objectives import objective_class
 from langflow_jax.objectives.base import Alphabet, Buffer, Objective, log_unigram
 from langflow_jax.sharding import whole
@@ -106,6 +107,21 @@ class Blueprint:
                 vectors, None if guidance == 1 else jnp.float32(guidance)
             )
         return model
+
+    def for_inference(self, weights: Weights) -> Weights:
+        """The weights as the products take them. XLA would cast and pad them in every loop."""
+        if self.network.compute_dtype == jnp.float32:
+            return weights
+        ready = dict(weights)
+        for path, layer in nnx.iter_graph(nnx.merge(*self._abstract)):
+            name = "".join(f"{part}." for part in path)
+            if isinstance(layer, Output):
+                weight = weights[f"{name}weight"].astype(self.network.compute_dtype)
+                ready[f"{name}weight"] = tiled(weight)
+            elif isinstance(layer, nnx.Linear) and layer.dtype:
+                own = {f"{name}kernel", f"{name}bias"} & set(weights)
+                ready |= {key: weights[key].astype(layer.dtype) for key in own}
+        return ready
 
     def check(self, weights: dict[str, Any], source: object) -> None:
         """Refuses weights that are not exactly this model's, so that none is left random."""

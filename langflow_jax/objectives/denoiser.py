@@ -123,7 +123,7 @@ class SoftmaxDenoiser(Denoiser):
 
     def both(self, z: Latent, gamma: Gamma, c: Latent) -> tuple[Latent, Logits]:
         logits = self._logits(self.features(z, gamma, c), z, gamma)
-        return logits.map(expectation, shared=(self.rounded,)), logits
+        return logits.expect(self.rounded), logits
 
     def with_known_divergence(
         self, z: Latent, gamma: Gamma, c: Latent

@@ -92,7 +92,10 @@ class DiffusionLM(Flow):
         regression = error.mean(-1).sum(where=batch.real)
 
         nearly = e + sigma(low) * randomness.normal(rounding_keys, *e.shape[1:])
-        head = Head(denoiser.table, jnp.zeros(len(denoiser.table)))
+        head = Head(
+            denoiser.table.astype(model.backbone.config.compute_dtype),
+            jnp.zeros(len(denoiser.table)),
+        )
         rounding, _ = Logits(nearly, head).loss(cross_entropy, batch.tokens, where=batch.mask)
         total = regression + self.rounding * rounding
         return Loss(total, {"loss": total, "regression": regression, "rounding": rounding})

@@ -44,7 +44,7 @@ def ramp_at(step: Int[Array, ""], ramp_steps: int, current: Float[Array, ""]) ->
 def reverse_mode_is_faster(network: DiTConfig, length: int) -> bool:
     """Forward mode cannot use fused attention, and in long rows the scores then dominate."""
     kernel = fused_kernel(network.compute_dtype, length, network.width // network.heads)
-    return kernel is not None and length >= 512
+    return kernel is not None and network.attention == "auto" and length >= 512
 
 
 def field_and_divergence(

@@ -19,7 +19,7 @@ from langflow_jax.contexts import context_embeddings
 from langflow_jax.continuous.noising import Gamma, Latent, evidence
 from langflow_jax.errors import require
 from langflow_jax.nn.dit import DiTConfig, Stream, linear
-from langflow_jax.nn.vocabulary import Head, Logits, embedding_table, expectation
+from langflow_jax.nn.vocabulary import Head, Logits, embedding_table
 from langflow_jax.objectives.base import Alphabet, Buffer, Tokens, log_unigram
 from langflow_jax.objectives.langflow import GumbelModel, LangFlow
 from langflow_jax.sharding import whole
@@ -45,7 +45,7 @@ class PosteriorModel(GumbelModel):
         # This product stays in float32: it is narrow, and near tokens differ in its low bits.
         posterior = Logits(evidence(gamma)[:, None, None] * z, Head(self.table(), self.prior[...]))
         reading = self.reading[...].astype(self.backbone.config.compute_dtype)
-        x = posterior.map(expectation, shared=(reading,))
+        x = posterior.expect(reading)
         return x + self.recall(c) if self.self_conditioned else x
 
 

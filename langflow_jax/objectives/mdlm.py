@@ -14,7 +14,7 @@ from langflow_jax.discrete import masking, schedule
 from langflow_jax.errors import require
 from langflow_jax.nn.attention import Sight
 from langflow_jax.nn.dit import DiTConfig, Stream, linear
-from langflow_jax.nn.vocabulary import Logits, cross_entropy, expectation
+from langflow_jax.nn.vocabulary import Logits, cross_entropy
 from langflow_jax.objectives import base, tokens
 from langflow_jax.objectives.base import Alphabet, Batch, Tokens
 from langflow_jax.randomness import Keys
@@ -52,7 +52,7 @@ class MaskedModel(tokens.TokenModel):
         """p·E, the self-conditioning input."""
         masked = xt == jnp.array(self.kernel.mask_id)
         table = self.embedding[...].astype(logits.head.weight.dtype)
-        expected = logits.map(expectation, shared=(table,), where=masked)
+        expected = logits.expect(table, where=masked)
         return jnp.where(masked[..., None], expected, self.embed(xt))
 
     def first_pass(self, xt: Tokens, t: Times, sight: Sight, keys: Keys | None = None) -> Stream:

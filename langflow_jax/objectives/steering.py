@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from langflow_jax.continuous import solvers
 from langflow_jax.continuous.noising import Gamma, Latent, evidence
-from langflow_jax.nn.vocabulary import Logits, cross_entropy, expectation
+from langflow_jax.nn.vocabulary import Logits, cross_entropy
 from langflow_jax.objectives.base import Given, Sampling, Tokens, Watch
 from langflow_jax.objectives.denoiser import Denoiser
 from langflow_jax.randomness import Keys
@@ -25,7 +25,7 @@ class Prediction(NamedTuple):
 
     def expect(self, table: Float[ArrayLike, "vocabulary k"]) -> Float[Array, "batch length k"]:
         """The mean of a table's rows under each position's distribution over tokens."""
-        return self.logits.map(expectation, shared=(jnp.asarray(table, jnp.float32),))
+        return self.logits.expect(jnp.asarray(table, jnp.float32))
 
 
 Guide = Callable[[Prediction], Float[Array, " batch"]]
