@@ -16,8 +16,8 @@ from langflow_jax import sharding
 from langflow_jax.cli import options
 from langflow_jax.config import load_config
 from langflow_jax.planning.collectives import collectives, gathered_activations
-from langflow_jax.planning.memory import working_bytes
 from langflow_jax.planning.plan import planned_blueprint
+from langflow_jax.training.footprint import working_bytes
 from langflow_jax.training.step import trace_step
 
 

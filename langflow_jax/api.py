@@ -17,9 +17,11 @@ from langflow_jax.data import Rows, Tokenizer, open_corpus, open_evaluation, row
 from langflow_jax.errors import UserError, require
 from langflow_jax.evaluation import edits, likelihood, sampling, templates, texts
 from langflow_jax.evaluation.likelihood import Likelihood
-from langflow_jax.evaluation.runner import Runner
+from langflow_jax.evaluation.runner import Runner, inference_mesh
 from langflow_jax.interop import folders
-from langflow_jax.training import distilling, loop, transfer
+from langflow_jax.planning.plan import planned_blueprint
+from langflow_jax.training import distilling, fitting, loop, transfer
+from langflow_jax.training.boards import WeightsAndBiases
 from langflow_jax.training.workdir import Workdir
 
 log = logging.getLogger(__name__)
@@ -47,8 +49,7 @@ class Model:
 
     @functools.cached_property
     def _runner(self) -> Runner:
-        # Each device holds all the weights, since every network call needs all of them.
-        mesh = sharding.make_mesh(sharding.MeshConfig(fsdp=1))
+        mesh = inference_mesh(self.checkpoint.weights)
         return Runner(self.blueprint, sharding.put_weights(self.checkpoint.weights, mesh), mesh)
 
     def runner(self, batch_size: int | None = None) -> Runner:
@@ -232,7 +233,7 @@ def load(
     that the optimiser holds. `dtype` is the precision of products, as in a config's `model.dtype`.
     """
     read = _read(os.fspath(checkpoint), step, averaged)
-    network = dataclasses.replace(read.blueprint.network, dtype=dtype, remat=False)
+    network = dataclasses.replace(read.blueprint.network, dtype=dtype)
     blueprint = dataclasses.replace(read.blueprint, network=network)
     return Model(dataclasses.replace(read, blueprint=blueprint))
 
@@ -244,19 +245,29 @@ def train(
 
     `config` is `NAME[:OBJECTIVE]` or a file, and `overrides` has dotted keys such as `train.steps`.
     """
-    if isinstance(config, str):
-        config = load_config(config, overrides)
-    else:
-        require(not overrides, "Overrides apply to a named config. Pass them to load_config.")
-    loop.check_batch(config, sharding.make_mesh(config.mesh).size)
-    corpus = open_corpus(config.data)
-    config = loop.resolve(config, corpus, asked=overrides or {})
+    require(
+        isinstance(config, str) or not overrides,
+        "Overrides apply to a named config. Pass them to load_config.",
+    )
+    asked = load_config(config, overrides) if isinstance(config, str) else config
+    mesh = sharding.make_mesh(asked.mesh)
+    fitting.check_batch(asked, mesh.size)
+    fit = functools.cache(functools.partial(fitting.fit, asked, mesh))
+
+    def fit_early() -> None:
+        """A run that cannot start says so before its corpus is prepared."""
+        if not distributed.on_first(Workdir(workdir).steps):
+            WeightsAndBiases.check(asked)
+            fit(planned_blueprint(asked), asked.data.packing == "padded")
+
+    corpus = open_corpus(asked.data, fit_early)
+    config = loop.resolve(asked, corpus, asked=overrides or {})
     source = config.train.init_from
 
     def starting_weights(blueprint: Any) -> dict[str, np.ndarray]:
         return transfer.weights_for(blueprint, corpus.tokenizer, _read(source)) if source else {}
 
-    return loop.train(config, corpus, workdir, starting_weights)
+    return loop.train(config, corpus, workdir, starting_weights, fit)
 
 
 def distill(

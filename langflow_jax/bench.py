@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from langflow_jax import sharding
+from langflow_jax import memory, sharding
 from langflow_jax.config import Config
 from langflow_jax.errors import require
 from langflow_jax.evaluation import likelihood, sampling
@@ -19,9 +19,8 @@ from langflow_jax.objectives.base import Effort, Scoring
 from langflow_jax.objectives.blueprint import Blueprint
 from langflow_jax.planning.flops import step_flops
 from langflow_jax.planning.plan import planned_blueprint
-from langflow_jax.training.loop import check_batch
+from langflow_jax.training import fitting
 from langflow_jax.training.state import initial_state
-from langflow_jax.training.step import seed_of, trace_step
 
 WORK = ("training", "sampling", "likelihood")
 SAMPLING_CALLS, LIKELIHOOD_STEPS = 8, 2
@@ -63,10 +62,8 @@ def _time(call: Callable[[], Any], budget: float) -> list[float]:
 def _compile(lower: Callable[[], jax.stages.Lowered]) -> tuple[Any, dict[str, Any]]:
     start = time.perf_counter()
     program = lower().compile()
-    use: Any = program.memory_analysis()
-    held = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
     return program, {
-        "peak_bytes": held + use.temp_size_in_bytes,
+        "peak_bytes": memory.peak(program),
         "compile_seconds": time.perf_counter() - start,
     }
 
@@ -80,15 +77,15 @@ def random_rows(blueprint: Blueprint, count: int) -> np.ndarray:
 def fitting_batch(config: Config) -> int:
     """The config's batch, or as many rows of it as make 32,768 tokens a device (1,024 on a CPU)."""
     tokens = 1024 if jax.default_backend() == "cpu" else 32768
-    rows = max(tokens // config.data.length, 1) * jax.device_count() * config.train.accumulation
-    return min(config.train.batch_size, rows)
+    rows = max(tokens // config.data.length, 1) * jax.device_count()
+    return min(config.train.batch_size, rows * (config.train.accumulation or 1))
 
 
 def measure(config: Config, work: tuple[str, ...] = WORK, seconds: float = 3.0) -> Iterator[Timing]:
     """Times each program for about `seconds`, on batches of `train.batch_size` rows."""
     require(set(work) <= set(WORK), f"Unknown work {work}; choose from {', '.join(WORK)}.")
     mesh, blueprint = sharding.make_mesh(config.mesh), planned_blueprint(config)
-    check_batch(config, mesh.size)
+    fitting.check_batch(config, mesh.size)
     rows = random_rows(blueprint, config.train.batch_size)
     known = blueprint.statistics(random_rows(blueprint, 256))
 
@@ -99,11 +96,13 @@ def measure(config: Config, work: tuple[str, ...] = WORK, seconds: float = 3.0) 
         state = initial_state(blueprint, config.optimizer, mesh, config.seed, known)
     tokens, numbers = sharding.put_rows((rows, np.arange(len(rows), dtype=np.uint32)), mesh)
     if "training" in work:
-        step, cost = _compile(trace_step(blueprint, config, mesh).lower)
+        start = time.perf_counter()
+        step = fitting.fit(config, mesh, blueprint, padded=False)
+        cost = {"peak_bytes": step.peak_bytes, "compile_seconds": time.perf_counter() - start}
 
         def update() -> Any:
             nonlocal state
-            state, figures = step(state, seed_of(config), tokens, None)
+            state, figures = step.update(state, tokens, None)
             return figures
 
         flops = tuple(x / rows.size / 1e6 for x in step_flops(blueprint, config))

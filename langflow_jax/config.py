@@ -26,8 +26,8 @@ class TrainConfig:
     """Updates in all. Nothing else depends on it, so raising it continues a finished run."""
     batch_size: int = 512
     """Rows in an update, over all devices."""
-    accumulation: int = 1
-    """Parts that a batch is processed in, one after another, to save memory."""
+    accumulation: int = 0
+    """Parts that a batch is processed in, one after another. 0: as many as memory needs."""
     init_from: str = ""
     """A checkpoint whose weights start the run."""
     log_every: int = 100
@@ -48,7 +48,7 @@ class TrainConfig:
     """A Weights & Biases `PROJECT` or `ENTITY/PROJECT` that also gets the records."""
 
     def __post_init__(self) -> None:
-        positive = "steps", "batch_size", "accumulation", "keep", "profile_steps"
+        positive = "steps", "batch_size", "keep", "profile_steps"
         _require_positive(self, "train", *positive)
 
 

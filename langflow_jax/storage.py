@@ -106,7 +106,7 @@ def writing(path: epath.Path) -> Iterator[None]:
         ) from error
 
 
-def brief(error: Exception) -> str:
+def brief(error: BaseException) -> str:
     """A library's message, without the annotations that tensorstore appends."""
     text = str(error).partition(" [source locations")[0].partition(" [tensorstore_spec")[0]
     return text if len(text) < 400 else f"{text[:150]} … {text[-200:]}"

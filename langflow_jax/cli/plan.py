@@ -36,28 +36,28 @@ def _span(values: Iterable[float], unit: float) -> str:
     return " to ".join(dict.fromkeys(f"{float(f'{x / unit:.4g}'):,g}" for x in values))
 
 
-def _bytes(count: int) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**28 else f"{count / 2**20:.1f} MiB"
-
-
 def describe(plan: "Plan") -> str:
-    remedy = "too little: set model.remat, or raise mesh.fsdp or train.accumulation"
+    from langflow_jax.memory import show
+    from langflow_jax.training.fitting import remedies
+
+    remedy = f"too little: {remedies(plan.rows_per_chip)}"
     sent = plan.traffic_bytes
     rows = {
         "Mesh": f"data {plan.mesh['data']} × fsdp {plan.mesh['fsdp']}, "
         f"on {plan.chips} chip(s) in {plan.slices} slice(s)",
         "Parameters": f"{plan.parameters:,}",
-        "Batch": f"{plan.tokens:,} tokens, {plan.rows_per_chip} row(s) at once on a chip",
+        "Batch": f"{plan.tokens:,} tokens, in {plan.accumulation} part(s) of "
+        f"{plan.rows_per_chip} row(s) on a chip",
         "Memory on a chip": "",
-        "  training state": _bytes(plan.state_bytes),
-        "  working, estimated": _bytes(plan.working_bytes),
-        "  capacity": f"{_bytes(plan.chip_bytes)}, which is {'enough' if plan.fits else remedy}",
+        "  training state": show(plan.state_bytes),
+        "  working, estimated": show(plan.working_bytes),
+        "  JAX has": f"{show(plan.chip_bytes)}, which is {'enough' if plan.fits else remedy}",
         "Matrix products": "",
         "  for a token": f"{_span(plan.flops, 1e6 * plan.tokens)} MFLOP",
         "  for a step": f"{_span(plan.flops, 1e12)} TFLOP",
         "  at the chips' peak": f"{_span(plan.seconds_at_peak, 1e-3)} ms",
         "Sent by a chip in a step, estimated": "",
-        "  over fsdp": _bytes(sent["fsdp"]),
-        "  over data": f"{_bytes(sent['data'])}, of which {_bytes(sent['slices'])} between slices",
+        "  over fsdp": show(sent["fsdp"]),
+        "  over data": f"{show(sent['data'])}, of which {show(sent['slices'])} between slices",
     }
     return "\n".join(f"{name:<22}{value}".rstrip() for name, value in rows.items())

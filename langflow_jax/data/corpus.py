@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from etils import epath
@@ -45,8 +45,11 @@ class Corpus:
         return storage.digest([*splits, self.vocab_size, *self.classes])
 
 
-def open_corpus(config: DataConfig) -> Corpus:
-    """Raw text is prepared into the cache, once; a prepared folder brings its own tokenizer."""
+def open_corpus(config: DataConfig, before_reading: Callable[[], object] = lambda: None) -> Corpus:
+    """Raw text is prepared into the cache, once; a prepared folder brings its own tokenizer.
+
+    That can take hours, so `before_reading` is called first, once the text has been found.
+    """
     if arrays.is_array(config.path):
         return _array_corpus(config)
     if prepared := _prepared(config.path):
@@ -54,9 +57,9 @@ def open_corpus(config: DataConfig) -> Corpus:
         if prepared.manifest["protocol"]["separator"]:
             _refuse(config, "a folder prepared with separators", "separator")
     elif config.label and not find_recipe(config.path):
-        return _labelled_corpus(config)
+        return _labelled_corpus(config, before_reading)
     else:
-        prepared = prepare([config.path], config)
+        prepared = prepare([config.path], config, before_reading=before_reading)
     tokenizer = prepared.tokenizer
     if config.vocab_size not in (0, tokenizer.vocab_size):
         raise UserError(
@@ -109,6 +112,7 @@ def prepare(
     *,
     workers: int = 0,
     evaluation_only: bool = False,
+    before_reading: Callable[[], object] = lambda: None,
 ) -> Prepared:
     """Tokenises `inputs`, which stand in for `config.path`, into `out` or else the cache."""
     if workers < 0:
@@ -120,6 +124,7 @@ def prepare(
         if _prepared(source):
             raise UserError(f"{source} is prepared already. Train on it, or give its raw text.")
     text = _text(inputs, config, (HELDOUT,) if evaluation_only else (TRAIN, HELDOUT))
+    before_reading()
     return write_corpus(text, tokenizer, config.separator, folder, workers)
 
 
@@ -129,11 +134,12 @@ def _prepared(source: str) -> Prepared | None:
     return Prepared(folder) if is_prepared(folder := storage.as_path(source)) else None
 
 
-def _labelled_corpus(config: DataConfig) -> Corpus:
+def _labelled_corpus(config: DataConfig, before_reading: Callable[[], object]) -> Corpus:
     """Each class is prepared by itself, with its own held-out share."""
     _refuse(config, "data.label", "heldout_path", "vocab_size")
     source = sources.open_source(config.path, config.field, config.document)
     classes = labels.by_class(source, config.label)
+    before_reading()
     trained = size_to_train(config.tokenizer) is not None
     tokenizer = (
         prepare([config.path], config).tokenizer if trained else get_tokenizer(config.tokenizer)

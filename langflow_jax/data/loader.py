@@ -19,13 +19,20 @@ if TYPE_CHECKING:
 
 
 def train_batches(
-    rows: Rows, *, seed: int, batch_size: int, start: int, sharding: jax.sharding.NamedSharding
+    rows: Rows,
+    *,
+    seed: int,
+    batch_size: int,
+    start: int,
+    sharding: jax.sharding.NamedSharding,
+    order: Indices | None = None,
 ) -> DeviceBatches:
     """Global batches `start`, `start + 1`, … without end. Call `.close()` to stop the prefetch.
 
     Every epoch is a fresh permutation of all rows, and batch n is the nth run of `batch_size`
     rows in that order, on any number of hosts. A host reads only the rows that its devices hold.
     A batch is the tokens, the mask or None, and for labelled rows their class numbers.
+    `order` says which of the batch's rows stands in each place.
     """
     import grain  # here, so that preparing text does not wait for JAX to load
     import jax
@@ -39,10 +46,11 @@ def train_batches(
     shape, slots = (batch_size, rows.length), np.arange(batch_size)
     shards = sharding.addressable_devices_indices_map(shape).values()
     local = np.unique(np.concatenate([slots[shard[0]] for shard in shards if shard]))
+    wanted, places = np.unique(local if order is None else order[local], return_inverse=True)
     row_at = _shuffled(len(rows), seed)
 
     def read(number: int) -> tuple:
-        indices = row_at(number * batch_size + local)
+        indices = row_at(number * batch_size + wanted)[places]
         return (*rows.read(indices), rows.labels(indices)) if rows.labels else rows.read(indices)
 
     def place(array: np.ndarray) -> jax.Array:

@@ -75,7 +75,7 @@ def score_batch(
     """Each row's terms and its count of scored `tokens`. Its noise follows its name and repeat."""
     keys = jax.vmap(jax.random.fold_in)(randomness.row_keys(jax.random.key(seed), names), repeats)
     batch, objective = Batch(tokens, mask, keys), blueprint.objective
-    terms = objective.nll(blueprint.bind(weights), batch, scoring, effort)
+    terms = objective.nll(blueprint.bind(blueprint.for_inference(weights)), batch, scoring, effort)
     return sharding.whole(terms | {"tokens": objective.scored(batch).sum(1)})
 
 

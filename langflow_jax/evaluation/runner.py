@@ -1,6 +1,7 @@
 """Runs a compiled function over any number of rows, in batches of one shape, on all devices."""
 
 import dataclasses
+import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -11,15 +12,28 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from langflow_jax import sharding
+from langflow_jax import memory, sharding
 from langflow_jax.errors import require
 from langflow_jax.objectives.base import Sampling
 from langflow_jax.objectives.blueprint import Blueprint, Weights
+
+Program = functools.partial
+"""A jitted function, with the arguments that come before the weights."""
+Inputs = Callable[[np.ndarray], tuple]
 
 
 def check_seed(seed: int) -> np.uint32:
     require(0 <= seed < 2**32, f"The seed must be from 0 to {2**32 - 1}, not {seed}.")
     return np.uint32(seed)
+
+
+def inference_mesh(weights: dict[str, np.ndarray]) -> Mesh:
+    """Every call needs all the weights, so they are split only as far as memory demands."""
+    in_slice = jax.device_count() // sharding.count_slices(jax.devices())
+    # Their copies in bfloat16, and the rows, need the rest.
+    least = 3 * sum(x.nbytes for x in weights.values()) / memory.room().capacity
+    enough = (size for size in range(1, in_slice) if size >= least and in_slice % size == 0)
+    return sharding.make_mesh(sharding.MeshConfig(next(enough, in_slice)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,20 +80,37 @@ class Runner:
             disable=not self.progress or jax.process_index() > 0,
         )
 
-    def batches(
-        self,
-        function: Callable,
-        inputs: Callable[[np.ndarray], tuple],
-        jobs: range,
-        size: int,
-    ) -> Iterator[Any]:
-        """Yields `function(weights, *inputs(numbers))` for each batch of the jobs' numbers.
+    def batches(self, program: Program, inputs: Inputs, jobs: range, size: int) -> Iterator[Any]:
+        """Yields `program(weights, *inputs(numbers))` for each batch of the jobs' numbers.
 
-        A short last batch is filled by repeating a job, whose repeats are then dropped.
+        A batch has `size` jobs, or fewer if the compiled program would not fit in memory.
         """
-        for start in jobs[::size]:
-            numbers = np.minimum(np.arange(start, start + size), jobs.stop - 1)
+        return self._run(program, inputs, jobs, self._fitting(program, inputs, jobs, size))
+
+    def _fitting(self, program: Program, inputs: Inputs, jobs: range, size: int) -> int:
+        """Halves each device's rows until the compiler's figure is within what is free."""
+        devices = self.mesh.size
+        if size == devices:
+            return size
+        others = max(memory.in_use() - memory.bytes_per_device(self.weights), 0)
+        free = memory.room().budget - others
+        while size > devices:
             with jax.set_mesh(self.mesh):
-                result = function(self.weights, *sharding.put_rows(inputs(numbers), self.mesh))
+                rows = self._rows(inputs, jobs, jobs.start, size)
+                lowered = program.func.lower(*program.args, self.weights, *rows)  # type: ignore[attr-defined]
+                if memory.compile_and_measure(lowered)[1] <= free:
+                    break
+            size = devices * -(-size // (2 * devices))
+        return size
+
+    def _rows(self, inputs: Inputs, jobs: range, start: int, size: int) -> tuple:
+        """A short last batch is filled by repeating a job."""
+        numbers = np.minimum(np.arange(start, start + size), jobs.stop - 1)
+        return sharding.put_rows(inputs(numbers), self.mesh)
+
+    def _run(self, program: Program, inputs: Inputs, jobs: range, size: int) -> Iterator[Any]:
+        for start in jobs[::size]:
+            with jax.set_mesh(self.mesh):
+                result = program(self.weights, *self._rows(inputs, jobs, start, size))
             real = operator.itemgetter(slice(jobs.stop - start))
             yield jax.tree.map(real, jax.device_get(result))

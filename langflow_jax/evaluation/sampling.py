@@ -86,7 +86,7 @@ def sample_batch(
     keys, labels = randomness.sample_keys(seed, numbers), None
     if sampling.label is not None:
         labels = jnp.full(len(numbers), blueprint.alphabet.classes.index(sampling.label))
-    model = blueprint.bind(weights, labels, sampling.guidance)
+    model = blueprint.bind(blueprint.for_inference(weights), labels, sampling.guidance)
     rows = blueprint.objective.sample(model, keys, sampling, Given(tokens, known), watch)
     return sharding.whole(rows)
 

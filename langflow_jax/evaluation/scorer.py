@@ -15,7 +15,7 @@ from langflow_jax import model_files, sharding, storage
 from langflow_jax.data import Tokenizer, get_tokenizer
 from langflow_jax.errors import require
 from langflow_jax.evaluation.gpt2 import GPT2
-from langflow_jax.evaluation.runner import Runner
+from langflow_jax.evaluation.runner import Runner, inference_mesh
 from langflow_jax.nn.vocabulary import cross_entropy
 from langflow_jax.objectives.blueprint import Weights
 from langflow_jax.storage import as_path
@@ -101,7 +101,7 @@ class Scorer:
         if not as_path(name).exists():  # The gigabytes come only once the rest is in order.
             folder = model_files.fetch(name, [model_files.WEIGHTS])
         weights = network.weights(model_files.read_tensors(folder / model_files.WEIGHTS), name)
-        mesh = sharding.make_mesh(sharding.MeshConfig(fsdp=1))
+        mesh = inference_mesh(weights)
         placed = sharding.put_weights(weights, mesh)
         runner = _Runner(None, placed, mesh, batch_size=batch_size)  # type: ignore[arg-type]
         return cls(name, network, tokenizer, runner)

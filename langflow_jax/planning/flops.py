@@ -18,13 +18,13 @@ import math
 from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
-from jax.interpreters import partial_eval
 from jax.sharding import AbstractMesh
 
 from langflow_jax import sharding
 from langflow_jax.config import Config
 from langflow_jax.objectives.blueprint import Blueprint
 from langflow_jax.planning.topology import as_on_tpu
+from langflow_jax.training.footprint import pruned
 from langflow_jax.training.step import trace_step
 
 
@@ -33,11 +33,6 @@ class Flops(NamedTuple):
 
     least: int
     most: int
-
-
-def pruned(jaxpr: Jaxpr) -> Jaxpr:
-    """The program without the work whose results nothing uses, which a compiler drops too."""
-    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
 
 
 def matrix_flops(jaxpr: Jaxpr) -> Flops:

@@ -1,10 +1,6 @@
 """The mesh, memory, arithmetic and traffic of one training step on a topology."""
 
 import dataclasses
-import math
-from typing import Any
-
-import jax
 
 from langflow_jax.config import Config
 from langflow_jax.data import get_tokenizer, open_corpus
@@ -15,17 +11,13 @@ from langflow_jax.data.tokenizer_names import size_to_train
 from langflow_jax.objectives.base import Alphabet
 from langflow_jax.objectives.blueprint import Blueprint
 from langflow_jax.planning.flops import Flops, step_flops
-from langflow_jax.planning.memory import working_bytes
 from langflow_jax.planning.topology import Topology, as_on_tpu
 from langflow_jax.storage import as_path
 from langflow_jax.training import loop
-from langflow_jax.training.state import abstract_state
-from langflow_jax.training.step import trace_step
+from langflow_jax.training.fitting import Candidates
 
 PUBLISHED = {"openai-community/gpt2": (50257, None), "google-bert/bert-base-uncased": (30522, 103)}
 """The size and mask id of the shipped configs' tokenizers, so that planning needs no download."""
-MARGIN = 1.5
-"""A step is said to fit if its working memory could be this many times the estimate."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +30,8 @@ class Plan:
     parameters: int
     tokens: int
     """In a step, over all chips."""
+    accumulation: int
+    """The config's, or else the one that `train` would try first."""
     rows_per_chip: int
     """At once, so in one part of an accumulated batch."""
     state_bytes: int
@@ -45,6 +39,7 @@ class Plan:
     working_bytes: int
     """Activations and gradients. This is an estimate."""
     chip_bytes: int
+    """What JAX may use."""
     fits: bool
     flops: Flops
     """In a step, over all chips."""
@@ -69,14 +64,6 @@ def planned_blueprint(config: Config) -> Blueprint:
     return Blueprint(config.method, config.model, Alphabet(size, data.length, mask_id))
 
 
-def bytes_per_device(arrays: Any) -> int:
-    """What one device holds of a tree of sharded arrays."""
-    return sum(
-        math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
-        for x in jax.tree.leaves(arrays)
-    )
-
-
 def traffic(weight_bytes: int, data: int, fsdp: int, slices: int, parts: int) -> dict[str, int]:
     """What ring collectives send from each chip, with weights and gradients in float32.
 
@@ -92,30 +79,30 @@ def traffic(weight_bytes: int, data: int, fsdp: int, slices: int, parts: int) ->
 
 def make_plan(config: Config, topology: Topology) -> Plan:
     """Traces the real step for the topology. Nothing is compiled, and no array is made."""
-    mesh, train = topology.mesh(config.mesh), config.train
-    loop.check_batch(config, topology.chips)
+    mesh, room = topology.mesh(config.mesh), topology.chip.room()
     data, fsdp = mesh.axis_sizes
 
     # cuDNN cannot be traced without a GPU, and stores what splash attention does.
     with as_on_tpu():
         blueprint = planned_blueprint(config)
-        state = abstract_state(blueprint, config.optimizer, mesh)
-        traced = trace_step(blueprint, config, mesh, padded=config.data.packing == "padded")
-        flops = step_flops(blueprint, config, mesh)
-    held, working = bytes_per_device(state), working_bytes(traced.jaxpr.jaxpr, mesh)
-    parameters = sum(x.size for x in state.params.values())
+        steps = Candidates(blueprint, config, mesh, padded=config.data.packing == "padded")
+        parts = steps.propose(room)
+        working = steps.estimate(parts)
+        flops = step_flops(blueprint, steps.with_parts(parts), mesh)
+    parameters = sum(x.size for x in steps.state.params.values())
     return Plan(
         chips=topology.chips,
         slices=topology.slices,
         mesh=dict(mesh.shape),
         parameters=parameters,
-        tokens=train.batch_size * blueprint.alphabet.length,
-        rows_per_chip=train.batch_size // (topology.chips * train.accumulation),
-        state_bytes=held,
+        tokens=config.train.batch_size * blueprint.alphabet.length,
+        accumulation=parts,
+        rows_per_chip=steps.rows // parts,
+        state_bytes=steps.held,
         working_bytes=working,
-        chip_bytes=topology.chip.memory,
-        fits=held + MARGIN * working < topology.chip.memory,
+        chip_bytes=room.capacity,
+        fits=steps.held + working <= room.capacity,
         flops=flops,
         seconds_at_peak=tuple(count / topology.chips / topology.chip.flops for count in flops),
-        traffic_bytes=traffic(4 * parameters, data, fsdp, topology.slices, train.accumulation),
+        traffic_bytes=traffic(4 * parameters, data, fsdp, topology.slices, parts),
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import re
 from typing import NamedTuple
 from unittest import mock
@@ -10,19 +11,26 @@ from jax.sharding import AbstractMesh
 
 from langflow_jax import sharding
 from langflow_jax.errors import UserError, require
+from langflow_jax.memory import Room
 
 
 class Chip(NamedTuple):
     """The maker's figures for one chip."""
 
     memory: int
-    """Bytes."""
+    """Bytes. For a GPU they are those in XLA's description of it."""
     flops: float
     """The dense bfloat16 peak, a second."""
     counted_as: int = 1
     """The names of v4 and v5p slices count cores, of which a chip has two."""
     host: int | None = None
     """For a GPU, how many share a host's fast links."""
+
+    def room(self) -> Room:
+        """On a GPU, JAX takes three quarters of the memory unless a variable says otherwise."""
+        shares = (os.environ.get(f"XLA_{name}CLIENT_MEM_FRACTION") for name in ("", "PYTHON_"))
+        share = float(next(filter(None, shares), 0.75)) if self.host else 1
+        return Room(int(share * self.memory))
 
 
 GIB = 2**30
@@ -32,9 +40,9 @@ CHIPS = {
     "v5litepod": Chip(16 * GIB, 197e12),
     "v5p": Chip(95 * GIB, 459e12, counted_as=2),
     "v6e": Chip(32 * GIB, 918e12),
-    "a100": Chip(80 * GIB, 312e12, host=8),
-    "h100": Chip(80 * 10**9, 989e12, host=8),
-    "h200": Chip(141 * 10**9, 989e12, host=8),
+    "a100": Chip(85_100_068_864, 312e12, host=8),
+    "h100": Chip(84_942_979_072, 989e12, host=8),
+    "h200": Chip(151_397_597_184, 989e12, host=8),
 }
 
 

@@ -20,11 +20,12 @@ from langflow_jax.objectives.blueprint import Blueprint
 from langflow_jax.training import checkpoints
 from langflow_jax.training.boards import WeightsAndBiases
 from langflow_jax.training.checkpoints import Progress, Saver
+from langflow_jax.training.fitting import Step
 from langflow_jax.training.lock import Lock, in_use
 from langflow_jax.training.logs import Logs, Record, read_records
 from langflow_jax.training.monitor import Monitor
+from langflow_jax.training.rehearsal import rehearse
 from langflow_jax.training.state import TrainState, abstract_state, initial_state
-from langflow_jax.training.step import seed_of, trace_step
 from langflow_jax.training.trainer import Trainer
 from langflow_jax.training.workdir import Workdir
 
@@ -63,23 +64,18 @@ def resolve(config: Config, corpus: Corpus, asked: Mapping[str, object]) -> Conf
     return dataclasses.replace(config, data=data)
 
 
-def check_batch(config: Config, devices: int) -> None:
-    """Every device must get the same whole number of rows in each part of a batch."""
-    size, parts = config.train.batch_size, config.train.accumulation
-    require(
-        size % (devices * parts) == 0,
-        f"train.batch_size={size} is not divisible by {devices} device(s) × "
-        f"train.accumulation={parts}. Use a multiple of {devices * parts}.",
-    )
-
-
 def train(
-    config: Config, corpus: Corpus, path: str | os.PathLike, starting_weights: StartingWeights
+    config: Config,
+    corpus: Corpus,
+    path: str | os.PathLike,
+    starting_weights: StartingWeights,
+    fit: Callable[[Blueprint, bool], Step],
 ) -> Record:
     """Trains to `train.steps`, from wherever the workdir stands, and returns the last record.
 
-    `starting_weights` is called only for a run that has no checkpoint yet. On SIGTERM or Ctrl-C the
-    run is saved, and then `SystemExit(143)` or `KeyboardInterrupt` is raised.
+    `starting_weights` is called only for a run that has no checkpoint yet. `fit` gives the step
+    for a model, and for rows that are padded or not. On SIGTERM or Ctrl-C the run is saved, and
+    then `SystemExit(143)` or `KeyboardInterrupt` is raised.
     """
     workdir, mesh = Workdir(path), sharding.make_mesh(config.mesh)
     require(
@@ -91,13 +87,17 @@ def train(
         return record or {"step": start}
 
     blueprint = blueprint_for(config, corpus)
-    monitor = Monitor(config, blueprint, corpus, mesh)
     with contextlib.ExitStack() as stack, _explaining_memory():
         # Whatever can be refused comes before anything is changed.
         WeightsAndBiases.check(config)
         batches = stack.enter_context(closing(_batches(config, corpus, mesh, start)))
+        with distributed.together():
+            given = {} if start else starting_weights(blueprint)
+        step = fit(blueprint, corpus.train.padded)
+        monitor = Monitor(config, blueprint, corpus, mesh, step.parts)
         if not start:
-            state, progress = _fresh_state(monitor, starting_weights), Progress()
+            state, progress = _fresh_state(monitor, given), Progress()
+            del given
         lock = stack.enter_context(closing(Lock(workdir.path)))
         distributed.on_first(lambda: _claim(workdir, lock, start))
         if start:
@@ -107,9 +107,9 @@ def train(
 
         workdir.write(config, blueprint, corpus)
         saver = stack.enter_context(closing(Saver(workdir.checkpoints, config.train.keep)))
-        update = _compile(blueprint, config, mesh, corpus.train.padded)
+        rehearse(workdir.checkpoints, mesh)
         logs = stack.enter_context(closing(Logs(workdir, config, start)))
-        trainer = Trainer(config, state, progress, update, batches, monitor, saver, logs, lock)
+        trainer = Trainer(config, state, progress, step.update, batches, monitor, saver, logs, lock)
         return trainer.run(record)
 
 
@@ -134,22 +134,15 @@ def _batches(config: Config, corpus: Corpus, mesh: Mesh, start: int) -> Generato
         batch_size=config.train.batch_size,
         start=start,
         sharding=NamedSharding(mesh, sharding.ROWS),
+        order=sharding.dealt(config.train.batch_size, mesh.size),
     )
 
 
-def _fresh_state(monitor: Monitor, starting_weights: StartingWeights) -> TrainState:
+def _fresh_state(monitor: Monitor, given: dict[str, np.ndarray]) -> TrainState:
     config, blueprint = monitor.config, monitor.blueprint
-    with distributed.together():
-        given = starting_weights(blueprint)
     known = blueprint.statistics(monitor.training_sample) | given
     with jax.set_mesh(monitor.mesh):
         return initial_state(blueprint, config.optimizer, monitor.mesh, config.seed, known)
-
-
-def _compile(blueprint: Blueprint, config: Config, mesh: Mesh, padded: bool) -> Callable:
-    """The step, compiled ahead, so that a change of shape is an error and not a recompilation."""
-    step, seed = trace_step(blueprint, config, mesh, padded).lower().compile(), seed_of(config)
-    return lambda state, *batch: step(state, seed, *batch)
 
 
 @contextlib.contextmanager

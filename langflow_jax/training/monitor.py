@@ -1,6 +1,8 @@
 """The trainer's look at held-out rows: a likelihood figure, baselines, curves and samples."""
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,7 +15,7 @@ from langflow_jax.config import Config
 from langflow_jax.data import Corpus, Rows, rows_from_array
 from langflow_jax.evaluation import baselines, likelihood, sampling
 from langflow_jax.evaluation.runner import Runner
-from langflow_jax.objectives.base import Batch
+from langflow_jax.objectives.base import Batch, Tokens
 from langflow_jax.objectives.blueprint import Blueprint, Weights
 from langflow_jax.training.logs import Record
 from langflow_jax.training.state import TrainState
@@ -28,11 +30,28 @@ def spread(rows: Rows, tokens: int) -> tuple[np.ndarray, np.ndarray | None]:
     return rows.read(np.arange(count) * len(rows) // count)
 
 
+def _with_keys(tokens: Tokens, mask: jax.Array | None) -> Batch:
+    return Batch(tokens, mask, randomness.row_keys(jax.random.key(0), jnp.arange(len(tokens))))
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _on_batch(blueprint: Blueprint, hook: str, weights: Weights, tokens: Any, mask: Any) -> Any:
-    keys = randomness.row_keys(jax.random.key(0), jnp.arange(len(tokens)))
-    result = getattr(blueprint.objective, hook)(blueprint.bind(weights), Batch(tokens, mask, keys))
-    return sharding.whole(result)
+def calibration(blueprint: Blueprint, parts: int, weights: Weights, *rows: Any) -> Weights:
+    model = blueprint.bind(weights)
+    return sharding.whole(blueprint.objective.calibrate(model, _with_keys(*rows), parts))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def profile(blueprint: Blueprint, parts: int, weights: Weights, *rows: Any) -> dict[str, jax.Array]:
+    objective, batch = blueprint.objective, _with_keys(*rows)
+
+    def weighted(part: Batch) -> dict[str, jax.Array]:
+        share = objective.scored(part).sum() / objective.scored(batch).sum()
+        return {
+            name: share * curve
+            for name, curve in objective.profile(blueprint.bind(weights), part).items()
+        }
+
+    return sharding.whole(sharding.sum_in_parts(weighted, (batch,), parts))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -40,11 +59,16 @@ def _describe(blueprint: Blueprint, weights: Weights) -> dict[str, jax.Array]:
     return sharding.whole(blueprint.objective.describe(blueprint.bind(weights)))
 
 
+@dataclasses.dataclass
 class Monitor:
     """Evaluates the averaged weights on the same rows and noise each time."""
 
-    def __init__(self, config: Config, blueprint: Blueprint, corpus: Corpus, mesh: Mesh) -> None:
-        self.config, self.blueprint, self.corpus, self.mesh = config, blueprint, corpus, mesh
+    config: Config
+    blueprint: Blueprint
+    corpus: Corpus
+    mesh: Mesh
+    parts: int
+    """Of a batch, as in the training step."""
 
     @functools.cached_property
     def training_sample(self) -> np.ndarray:
@@ -64,16 +88,16 @@ class Monitor:
         figures = baselines.ngram_nll(self.training_sample, tokens, scored, self.corpus.vocab_size)
         return {f"heldout/{name}": value for name, value in figures.items()}
 
-    def _run_hook(self, hook: str, state: TrainState) -> dict[str, jax.Array]:
-        """The objective's `calibrate` or `profile` on one batch's worth of held-out rows."""
+    def _run_hook(self, hook: Callable, state: TrainState) -> dict[str, jax.Array]:
+        """`calibration` or `profile` on one batch's worth of held-out rows."""
         heldout, count = self.corpus.heldout, self.config.train.batch_size
         rows = sharding.put_rows(heldout.read(np.arange(count) * len(heldout) // count), self.mesh)
         with jax.set_mesh(self.mesh):
-            return _on_batch(self.blueprint, hook, state.averaged, *rows)
+            return hook(self.blueprint, self.parts, state.averaged, *rows)
 
     def calibrate(self, state: TrainState) -> TrainState:
         """The state with the objective's held-out tuning applied."""
-        tuned = self._run_hook("calibrate", state)
+        tuned = self._run_hook(calibration, state)
         placed = {
             name: jax.device_put(x, state.buffers[name].sharding) for name, x in tuned.items()
         }
@@ -97,7 +121,7 @@ class Monitor:
             for name in ("nll", "stderr", "kind", "estimator", "tokens"):
                 record[f"heldout/{name}"] = getattr(figure, name)
             record |= self._baselines
-            if curves := jax.device_get(self._run_hook("profile", state)):
+            if curves := jax.device_get(self._run_hook(profile, state)):
                 record["profile"] = {name: curve.tolist() for name, curve in curves.items()}
         if config.samples:
             how = sampling.choose(self.blueprint, steps=config.sample_steps)

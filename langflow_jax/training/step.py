@@ -1,7 +1,6 @@
 """One update, as a single compiled program."""
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -36,8 +35,9 @@ def train_step(
     mask: Bool[Array, "batch length"] | None,
     labels: Int[Array, " batch"] | None = None,
 ) -> tuple[TrainState, Figures]:
-    """The state after one update on a global batch, and the figures to log."""
-    objective, step, rows = blueprint.objective, state.step + 1, jnp.arange(len(tokens))
+    """The state after one update on a global batch of `sharding.dealt` rows, and its figures."""
+    objective, step = blueprint.objective, state.step + 1
+    rows = jnp.asarray(sharding.dealt(len(tokens), sharding.device_count()))
     buffers = state.buffers | objective.advance(state.params | state.buffers, step)
     shared, own = step_keys(seed, step)
     batch = Batch(tokens, mask, randomness.row_keys(own, rows))
@@ -55,7 +55,8 @@ def train_step(
         return jax.tree.map(lambda total: total / scored, tuple(sums))
 
     gradient = functools.partial(jax.grad(loss, has_aux=True), state.params)
-    grads, figures = _accumulate(gradient, (batch, rows, labels), config.train.accumulation)
+    parts = config.train.accumulation or 1
+    grads, figures = sharding.sum_in_parts(gradient, (batch, rows, labels), parts)
     params, moments, norm = optimizer.update(
         config.optimizer, state.params, grads, state.moments, step
     )
@@ -63,21 +64,6 @@ def train_step(
     buffers |= objective.observe(buffers, figures)
     state = TrainState(step, params, buffers, average, moments)
     return state, sharding.whole(figures | {"gradient_norm": norm})
-
-
-def _accumulate(function: Callable, rows: tuple, parts: int) -> tuple[Weights, Figures]:
-    """The sum of `function` over equal parts of the rows, taken one at a time."""
-    if parts == 1:
-        return function(*sharding.by_rows(rows))
-
-    # Part p is every row i with i mod parts = p, so no row leaves its device.
-    split = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]), rows)
-
-    def part(p: Int[Array, ""]) -> tuple[Weights, Figures]:
-        return function(*sharding.by_rows(jax.tree.map(lambda x: x[:, p], split)))
-
-    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(part, 0))
-    return jax.lax.fori_loop(0, parts, lambda p, sums: jax.tree.map(jnp.add, sums, part(p)), zero)
 
 
 def compile_step(blueprint: Blueprint, config: Config, state: TrainState) -> jax.stages.Wrapped:

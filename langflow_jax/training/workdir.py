@@ -27,7 +27,7 @@ from langflow_jax.storage import as_path, is_remote
 from langflow_jax.training import checkpoints
 from langflow_jax.training.checkpoints import FORMAT_VERSION
 
-FREE_KEYS = ("train.", "eval.", "mesh.", "data.", "model.remat", "model.dtype")
+FREE_KEYS = ("train.", "eval.", "mesh.", "data.", "model.remat", "model.dtype", "model.attention")
 """Keys that may change on resuming. The data is compared by its content instead."""
 BOUND_KEYS = ("train.batch_size", "train.init_from")
 

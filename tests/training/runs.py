@@ -12,7 +12,7 @@ import numpy as np
 
 from langflow_jax import api, sharding
 from langflow_jax.objectives.blueprint import Blueprint
-from langflow_jax.training import checkpoints, loop
+from langflow_jax.training import checkpoints, fitting
 from langflow_jax.training.state import abstract_state
 from langflow_jax.training.workdir import Workdir
 
@@ -60,23 +60,23 @@ _compiled = {}
 
 def train(workdir, data, objective="langflow", after=None, **changes):
     """Trains with steps that are compiled once for all tests. `after(step)` follows each update."""
-    compile_step = loop._compile
+    fit = fitting.fit
 
-    def reuse(blueprint, config, mesh, padded):
+    def reuse(config, mesh, blueprint, padded):
         shape = config.train.batch_size, config.train.accumulation
         key = blueprint, config.optimizer, config.seed, shape, mesh, padded
         if key not in _compiled:
-            _compiled[key] = compile_step(blueprint, config, mesh, padded)
+            _compiled[key] = fit(config, mesh, blueprint, padded)
 
         def update(*arguments):
-            state, figures = _compiled[key](*arguments)
+            state, figures = _compiled[key].update(*arguments)
             if after:
                 after(int(state.step))
             return state, figures
 
-        return update
+        return _compiled[key]._replace(update=update)
 
-    with mock.patch.object(loop, "_compile", reuse):
+    with mock.patch.object(fitting, "fit", reuse):
         return api.train(f"text8:{objective}", workdir, settings(data, **changes))
 
 

@@ -12,9 +12,9 @@ from langflow_jax.cli.plan import describe
 from langflow_jax.config import load_config
 from langflow_jax.errors import UserError
 from langflow_jax.planning.flops import matrix_flops, step_flops
-from langflow_jax.planning.memory import peak_bytes
 from langflow_jax.planning.plan import Plan, planned_blueprint, traffic
 from langflow_jax.planning.topology import Topology
+from langflow_jax.training.footprint import peak_bytes
 
 X, W = np.ones((3, 8), "float32"), np.ones((8, 8), "float32")
 PRODUCT = 2 * 3 * 8 * 8

@@ -15,8 +15,9 @@ from training import runs
 from langflow_jax import sharding
 from langflow_jax.config import load_config
 from langflow_jax.errors import UserError
+from langflow_jax.memory import bytes_per_device
 from langflow_jax.nn.attention import Sight, plain_attention, splash_attention
-from langflow_jax.planning.plan import bytes_per_device, planned_blueprint
+from langflow_jax.planning.plan import planned_blueprint
 from langflow_jax.planning.topology import Topology, as_on_tpu
 from langflow_jax.training.state import abstract_state
 from langflow_jax.training.step import trace_step

@@ -10,15 +10,21 @@ from collections.abc import Callable
 from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
+from jax.interpreters import partial_eval
 from jax.sharding import AbstractMesh, Mesh
-
-from langflow_jax.planning.flops import pruned
 
 Size = Callable[[Any], float]
 """The bytes that one device holds of an abstract array."""
 
 UNFUSED = {"dot_general", "pallas_call", "scatter-add", "scatter", "sort", "psum"}
 UNFUSED |= {"scan", "while", "cond", "shard_map"}
+OVERHEAD = 1.07
+"""Dropout's masks, kernels' workspaces and gaps between arrays, as XLA allots them on an H100."""
+
+
+def pruned(jaxpr: Jaxpr) -> Jaxpr:
+    """The program without the work whose results nothing uses, which a compiler drops too."""
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
 
 
 def whole_size(array: Any) -> float:
@@ -51,12 +57,14 @@ def peak_bytes(jaxpr: Jaxpr, size: Size = whole_size) -> float:
         inputs = set().union(*(sources.get(var, ()) for var in reads[now]))
         for var in inputs:
             lives[var][1] = now
+        loop = equation.primitive.name in ("scan", "while")
+        carried = {var.aval for var in reads[now] if loop and var in lives}  # updated in place
         for var in equation.outvars:
             smaller = 2 * size(var.aval) <= sum(size(each.aval) for each in inputs)
             if var in results:
                 continue
             if unfused[now] or var in needed_whole or smaller:
-                sources[var], lives[var] = {var}, [now, now]
+                sources[var], lives[var] = {var}, [now + (var.aval in carried), now]
             else:
                 sources[var] = inputs
 
@@ -75,4 +83,4 @@ def working_bytes(step: Jaxpr, mesh: Mesh | AbstractMesh) -> int:
         # Activations have three axes or more, and matrices are weights or their gradients.
         return whole_size(array) / (mesh.size if array.ndim > 2 else mesh.shape["fsdp"])
 
-    return round(peak_bytes(pruned(step), size))
+    return round(OVERHEAD * peak_bytes(pruned(step), size))
