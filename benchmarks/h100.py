@@ -25,7 +25,9 @@ def arguments() -> argparse.ArgumentParser:
     options.add_config(parser)
     add, odds = parser.add_argument, roofline.Odds()
     add("--hlo", type=Path, metavar="FILE", help="write the optimised HLO there")
-    add("--work", default="train", help="train (the default), sample[:SAMPLER] or score[:ESTIMATOR]")
+    add(
+        "--work", default="train", help="train (the default), sample[:SAMPLER] or score[:ESTIMATOR]"
+    )
     add("--gpus", type=int, default=1, metavar="N", help="on one host (default: 1)")
     add("--kernels", type=int, default=12, metavar="N", help="list the N dearest (default: 12)")
     add(

@@ -8,12 +8,23 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from langflow_jax import sharding
 from langflow_jax.config import Config
 from langflow_jax.evaluation import likelihood, sampling
+from langflow_jax.objectives import OBJECTIVES, STUDENTS
 from langflow_jax.objectives.base import Effort, Scoring
 from langflow_jax.planning.plan import planned_blueprint
 from langflow_jax.training.state import abstract_state
 from langflow_jax.training.step import trace_step
 
 WORK = ("train", "sample", "score")
+
+
+def every() -> list[tuple[str, str]]:
+    """Each objective and student, with each work that it does."""
+    return [
+        (name, work)
+        for name, objective in (OBJECTIVES | STUDENTS).items()
+        for work in WORK
+        if work != "score" or objective.estimators
+    ]
 
 
 def trace(config: Config, work: str, mesh: Mesh | AbstractMesh) -> jax.stages.Traced:

@@ -51,7 +51,9 @@ class Kernel:
 
     @property
     def cautious_seconds(self) -> float:
-        return max(self.seconds, self.compiler_seconds, self.attention * self.flops / CAUTIOUS_ATTENTION)
+        return max(
+            self.seconds, self.compiler_seconds, self.attention * self.flops / CAUTIOUS_ATTENTION
+        )
 
 
 def seconds(kernels: list[Kernel], cautious: bool = False) -> float:
@@ -110,7 +112,10 @@ def _kernel(instruction: Instruction, times: float) -> Kernel:
         flops = 2 * products * results[0].size * results[0].sizes[2]
         return kernel(flops // (2 if '"CAUSAL"' in instruction.attributes else 1), attention=True)
     if instruction.operation == "fusion":
-        own = 1e-6 * float(instruction.find(r'"exec_time_us":([\d.e+-]+)') or 0)
+        # For Triton's fusions, the figure is a rank among tilings and not a time.
+        own = 1e-6 * float(
+            instruction.find(r'kind=k(?:Loop|Input).*"exec_time_us":([\d.e+-]+)') or 0
+        )
         return Kernel(label, times, _traffic(instruction.calls["calls"]), compiler_seconds=own)
     return kernel()
 

@@ -1,0 +1,18 @@
+"""Every objective lowers for a TPU pod. That checks neither Mosaic's compilation nor speed."""
+
+import pytest
+from deviceless import programs
+
+from langflow_jax.config import load_config
+from langflow_jax.planning.topology import Topology, as_on_tpu
+
+
+@pytest.mark.parametrize(("name", "work"), programs.every())
+def test_it_lowers(name, work):
+    config = load_config(f"owt:{name}", {"model.blocks": 2})
+    with as_on_tpu():
+        traced = programs.trace(config, work, Topology.parse("v5e-256").mesh(config.mesh))
+        module = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert "mhlo.num_partitions = 256 " in module
+    cached = work == "sample" and config.method.left_to_right
+    assert ("splash_mha_fwd" in module) != cached
