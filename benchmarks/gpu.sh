@@ -8,9 +8,11 @@ set -uo pipefail
 
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 export PYTHONPATH=$here/..${PYTHONPATH:+:$PYTHONPATH}
-export XLA_PYTHON_CLIENT_MEM_FRACTION=0.95
 
 status=0
+# The published run as a user starts it, in JAX's default share of the card.
+python "$here/overhead.py" --config owt || status=1
+export XLA_PYTHON_CLIENT_MEM_FRACTION=0.95
 python "$here/precision.py" || status=1
 for size in owt lm1b; do
   python "$here/peers/compare.py" --langflow "$1" --bd3lms "$2" --size "$size" \

@@ -5,10 +5,12 @@
 `--langflow` is a checkout of nealchen2003/LangFlow at its `eval-mode` branch, and `--bd3lms` one
 of kuleshov-group/bd3lms, whose network is MDLM's. The peers need torch, transformers, einops and
 torchdiffeq. Each timing is a process of its own, so that peak memory is that job's alone.
+The case `product` times only each side's matrix library, on an MLP's first product.
 """
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -20,6 +22,8 @@ from typing import Any
 
 import numpy as np
 
+from langflow_jax import allocator
+
 Job = dict[str, Any]
 
 BASE = {"width": 768, "blocks": 12, "heads": 12}
@@ -29,7 +33,7 @@ SIZES = {
     "small": {"width": 256, "blocks": 4, "heads": 4, "vocabulary": 8000, "length": 256},
     "quickstart": {"width": 128, "blocks": 2, "heads": 4, "vocabulary": 257, "length": 64},
 }
-CASES = ("train", "sample", "sample-1", "ode", "mdlm", "compiled")
+CASES = ("product", "train", "sample", "sample-1", "ode", "mdlm", "compiled")
 
 
 def parse() -> argparse.Namespace:
@@ -60,7 +64,9 @@ def jobs(args: argparse.Namespace, case: str) -> Iterator[Job]:
         job = size | {"objective": "mdlm" if case == "mdlm" else "langflow"}
         job |= {"checkout": str(args.bd3lms if case == "mdlm" else args.langflow)}
         job |= {"rows": 1 if case == "sample-1" else max(tokens // size["length"], 1)}
-        if trains:
+        if case == "product":
+            yield job | {"work": case, "warm_up": 2, "calls": 4 * args.rounds}
+        elif trains:
             job |= {"work": "train", "warm_up": 2, "calls": 4 * args.rounds}
             yield job | {"compile": case == "compiled"}
         else:
@@ -77,7 +83,9 @@ def run(python: str, script: str, job: Job) -> Job | None:
         data = f"{folder}/rows.npy"
         np.save(data, np.random.default_rng(0).integers(job["vocabulary"], size=shape))
         command = [python, str(Path(__file__).with_name(script)), json.dumps(job | {"data": data})]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        # Our side tunes the allocator by itself, so the peer gets the same help.
+        tuned = os.environ | ({} if script == "ours.py" else allocator.VARIABLES)
+        done = subprocess.run(command, capture_output=True, text=True, check=False, env=tuned)
     if done.returncode:
         print(f"{script} failed at {job['rows']} rows: {done.stderr[-600:]}", file=sys.stderr)
         return None

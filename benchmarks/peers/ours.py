@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 from timing import peak_resident_bytes, time_calls
@@ -30,7 +31,13 @@ def main(job: dict[str, Any]) -> dict[str, Any]:
     mesh, data = sharding.make_mesh(config.mesh), rows_from_array(np.load(job["data"]))
     call: Callable[[int], Any]
 
-    if job["work"] == "train":
+    if job["work"] == "product":
+        shapes = (job["rows"] * job["length"], job["width"]), (job["width"], 4 * job["width"])
+        x, w = (jnp.ones(shape, config.model.compute_dtype) for shape in shapes)
+
+        def call(number: int) -> Any:
+            return x @ w
+    elif job["work"] == "train":
         with jax.set_mesh(mesh):
             state = initial_state(blueprint, config.optimizer, mesh, 0, {})
         step = trace_step(blueprint, config, mesh).lower().compile()

@@ -114,8 +114,15 @@ def main(job: dict[str, Any]) -> dict[str, Any]:
     step = train(model, loss, job) if job["work"] == "train" else None
     rows = torch.from_numpy(np.load(job["data"])[: job["rows"]]).long().to(DEVICE)
 
+    if job["work"] == "product":
+        shapes = (rows.numel(), job["width"]), (job["width"], 4 * job["width"])
+        dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
+        x, w = (torch.ones(shape, dtype=dtype, device=DEVICE) for shape in shapes)
+
     def call(number: int) -> None:
-        if step:
+        if job["work"] == "product":
+            torch.matmul(x, w)
+        elif step:
             step(number)
         elif job["work"] == "sample":
             model.eval().generate_samples(job["rows"], num_steps=job["steps"])
