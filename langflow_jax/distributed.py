@@ -7,15 +7,20 @@ does not wait for a running step, and fails instead of hanging when a host has d
 import contextlib
 import itertools
 import json
+import logging
 import os
 import re
-import threading
+import uuid
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 
+from langflow_jax import heartbeat
 from langflow_jax.errors import UserError, require
+
+log = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
 
@@ -23,13 +28,16 @@ DETECTED = {"tpu": "gcetpu", "gke": "gketpu", "slurm": "slurm"}
 """The clusters that describe themselves, and JAX's name for each."""
 PATIENCE_MS = 24 * 3600 * 1000
 """How long to wait for a host that is alive but busy, perhaps preparing a corpus."""
-FAREWELL_SECONDS = 10
+JOIN_SECONDS = 1800
+"""How long to wait for a host that has not joined, perhaps because it is still installing."""
+HEARTBEAT_SECONDS = 100
+"""How long a host may be silent before JAX takes it for dead and aborts the others."""
 
 _rounds = itertools.count()
 
 
-def start(cluster: str) -> None:
-    """Joins the other hosts. Call it before anything uses a device.
+def start(cluster: str, seconds: float = JOIN_SECONDS) -> None:
+    """Joins the other hosts, within `seconds`. Call it before anything uses a device.
 
     `cluster` is `tpu`, `gke`, `slurm`, or `HOST:PORT,INDEX,COUNT`: the address of process 0, this
     process's number and the number of processes. Only `tpu` and `gke` may ask a metadata server.
@@ -46,32 +54,85 @@ def start(cluster: str) -> None:
     # different folders, or if only some find the program in their cache. They would then take one
     # program for two, and wait for each other for ever.
     jax.config.update("jax_traceback_in_locations_limit", 0)
+    limits: dict[str, Any] = {
+        "initialization_timeout": int(seconds),
+        "heartbeat_timeout_seconds": HEARTBEAT_SECONDS,
+    }
     if given:
-        address, index, count = given[1], int(given[2]), int(given[3])
+        address, index, hosts = given[1], int(given[2]), int(given[3])
         local = address.startswith(("127.", "localhost:"))
         jax.distributed.initialize(
             address,
-            count,
+            hosts,
             index,
             cluster_detection_method="deactivate",
             coordinator_bind_address=address if local else None,
+            **limits,
         )
+    else:
+        try:
+            jax.distributed.initialize(cluster_detection_method=DETECTED[cluster], **limits)
+        except ValueError as error:
+            raise UserError(
+                f"LANGFLOW_JAX_CLUSTER is {cluster}, but this machine is in no such cluster "
+                f"({error}) Unset it to use this machine alone."
+            ) from error
+    _share_compiled_programs()
+
+
+def _share_compiled_programs() -> None:
+    """Turns the compilation cache off, unless it is one folder that every host sees.
+
+    Only process 0 writes to it. With a cache of its own, it would skip a compilation that the
+    others begin, and on GPUs they would wait for ever for its share of the autotuning.
+    """
+    folder = jax.config.values["jax_compilation_cache_dir"] or ""
+    if "://" in folder:  # XLA cannot open a bucket
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+    paths = set(gather(folder))
+    if paths == {""} or (len(paths) == 1 and ("://" in folder or _seen_by_all(Path(folder)))):
         return
-    try:
-        jax.distributed.initialize(cluster_detection_method=DETECTED[cluster])
-    except ValueError as error:
-        raise UserError(
-            f"LANGFLOW_JAX_CLUSTER is {cluster}, but this machine is in no such cluster ({error}) "
-            "Unset it to use this machine alone."
-        ) from error
+    jax.config.update("jax_compilation_cache_dir", None)
+    if number() == 0:
+        log.info(
+            "Compiled programs are not kept, since the hosts share no cache. To keep them, set "
+            "JAX_COMPILATION_CACHE_DIR to a shared folder or a bucket."
+        )
 
 
-def exit_soon(status: int) -> None:
-    """Bounds a failing host's exit, which would otherwise wait for peers that are not leaving."""
-    if jax.distributed.is_initialized():
-        timer = threading.Timer(FAREWELL_SECONDS, os._exit, [status])
-        timer.daemon = True
-        timer.start()
+def _seen_by_all(folder: Path) -> bool:
+    """Whether a file that process 0 puts there appears on every host."""
+    probe = folder / f".probe-{uuid.uuid4().hex}"
+    if number() == 0:
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            probe.touch()
+    name = gather(probe.name)[0]
+    seen = all(gather(os.access(folder / name, os.F_OK)))
+    with contextlib.suppress(OSError):
+        probe.unlink()
+    return seen
+
+
+def _state() -> Any:
+    from jax._src.distributed import global_state  # the service has no public handle
+
+    return global_state
+
+
+def service() -> Any:
+    """The client of JAX's coordination service, or None outside a job of several hosts."""
+    return _state().client
+
+
+def number() -> int:
+    """This host's number in that service, which is known before the devices are started."""
+    return _state().process_id
+
+
+def count() -> int:
+    """The number of hosts in that service."""
+    return _state().num_processes
 
 
 def is_first() -> bool:
@@ -80,17 +141,18 @@ def is_first() -> bool:
 
 
 def gather(value: Value | None) -> list[Value]:
-    """Every host's value, in their order, without the Nones. Values travel as JSON."""
-    if jax.process_count() == 1:
+    """Every host's value, by `number`, without the Nones. Values travel as JSON."""
+    if not (client := service()) or count() == 1:
+        require(
+            client or jax.process_count() == 1,
+            "This job has several hosts. Set LANGFLOW_JAX_CLUSTER, so that they can meet.",
+        )
         return [] if value is None else [value]
-    from jax._src.distributed import global_state  # the service has no public handle
-
-    client: Any = global_state.client
-    require(client, "This job has several hosts. Set LANGFLOW_JAX_CLUSTER, so that they can meet.")
     folder = f"langflow_jax/{next(_rounds)}/"
     if value is not None:
-        client.key_value_set(f"{folder}{jax.process_index():08}", json.dumps(value))
-    client.wait_at_barrier("langflow_jax", PATIENCE_MS)
+        client.key_value_set(f"{folder}{number():08}", json.dumps(value))
+    with heartbeat.waiting():
+        client.wait_at_barrier("langflow_jax", PATIENCE_MS)
     return [json.loads(text) for _, text in sorted(client.key_value_dir_get(folder))]
 
 

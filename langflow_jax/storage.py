@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +13,7 @@ import filelock
 import fsspec.config
 from etils import epath
 
+from langflow_jax import heartbeat
 from langflow_jax.cache import cache_dir
 from langflow_jax.errors import UserError, require
 
@@ -60,7 +60,9 @@ def stamp(path: epath.Path) -> str:
 
 def copy(source: epath.PathLike, target: epath.PathLike) -> None:
     with epath.Path(source).open("rb") as old, epath.Path(target).open("wb") as new:
-        shutil.copyfileobj(old, new, 1 << 24)
+        while chunk := old.read(1 << 24):
+            new.write(chunk)
+            heartbeat.beat()
 
 
 @contextmanager

@@ -1,14 +1,14 @@
 """The `langflow-jax` program: finds the command, and turns a user's mistake into one message."""
 
 import argparse
-import contextlib
 import importlib
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from langflow_jax.cache import cache_dir
+from langflow_jax import cache
+from langflow_jax.cli import job
 from langflow_jax.errors import UserError
 
 COMMANDS = (
@@ -42,8 +42,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _set_up() -> None:
     """Logs go to standard error, and compiled programs to a cache that later commands reuse."""
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir() / "compiled"))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    cache.keep_compiled_programs()
     log = logging.getLogger("langflow_jax")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)
@@ -58,22 +57,6 @@ def _unraisable(event: "sys.UnraisableHookArgs") -> None:
         sys.__unraisablehook__(event)
 
 
-@contextlib.contextmanager
-def _cluster() -> Iterator[None]:
-    """Joins other hosts, but only if a launcher or the user has set `LANGFLOW_JAX_CLUSTER`."""
-    if not (cluster := os.environ.get("LANGFLOW_JAX_CLUSTER")):
-        yield
-        return
-    from langflow_jax import distributed
-
-    distributed.start(cluster)
-    try:
-        yield
-    except (Exception, KeyboardInterrupt) as error:
-        distributed.exit_soon(2 if isinstance(error, UserError | OSError) else 1)
-        raise
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     parser = build_parser()
     args, rest = parser.parse_known_args(argv)
@@ -83,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args.overrides = rest
     _set_up()
     try:
-        with _cluster():
+        with job.running(getattr(args, "workdir", None)):
             args.run(args)
     except BrokenPipeError:
         # The reader has what it wanted. Python would report the pipe again on flushing at exit.

@@ -15,7 +15,7 @@ import numpy as np
 from etils import epath
 from tqdm import tqdm
 
-from langflow_jax import storage
+from langflow_jax import heartbeat, storage
 from langflow_jax.cache import cache_dir
 from langflow_jax.data.prepared import (
     ENDS_DTYPE,
@@ -63,7 +63,9 @@ def write_corpus(
     # A bucket cannot be appended to, so its corpus is built here and then copied.
     folder = cached if out is None or storage.is_remote(out) else out
     target = out or cached
-    with storage.locked(folder):
+    with ExitStack() as turn:
+        with heartbeat.waiting():  # another task on this machine may be preparing it, for hours
+            turn.enter_context(storage.locked(folder))
         if _claim(target, job):
             if out == folder:
                 Prepared(folder).verify()
@@ -154,7 +156,14 @@ def _trained_tokenizer(folder: epath.Path, text: Text, size: int) -> Tokenizer:
     if (folder / DESCRIPTION).exists():
         return load_tokenizer(folder)
     log.info("Training a SentencePiece model of %d tokens", size)
-    return train_sentencepiece((p.text for p in text.read() if p.split == TRAIN), size)
+    return train_sentencepiece((p.text for p in _read(text) if p.split == TRAIN), size)
+
+
+def _read(text: Text) -> Iterator[Passage]:
+    """Reading is progress, even while it only skips what an earlier attempt has tokenised."""
+    for passage in text.read():
+        heartbeat.beat()
+        yield passage
 
 
 def _check(text: Text, tokenizer: Tokenizer, counts: dict[str, dict[str, int]]) -> None:
@@ -186,7 +195,7 @@ def _tokenise(
         bar = stack.enter_context(
             tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, delay=2, disable=None)
         )
-        remaining = itertools.islice(_with_context(text.read()), progress["passages"], None)
+        remaining = itertools.islice(_with_context(_read(text)), progress["passages"], None)
         saved = time.monotonic()
         for batch, ids in _in_parallel(
             lambda b: _encode(tokenizer, b), _batches(remaining), workers

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from langflow_jax import memory, sharding
+from langflow_jax import heartbeat, memory, sharding
 from langflow_jax.errors import require
 from langflow_jax.objectives.base import Sampling
 from langflow_jax.objectives.blueprint import Blueprint, Weights
@@ -112,5 +112,6 @@ class Runner:
         for start in jobs[::size]:
             with jax.set_mesh(self.mesh):
                 result = program(self.weights, *self._rows(inputs, jobs, start, size))
+            heartbeat.beat()
             real = operator.itemgetter(slice(jobs.stop - start))
             yield jax.tree.map(real, jax.device_get(result))

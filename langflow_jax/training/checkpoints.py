@@ -20,7 +20,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from langflow_jax import distributed, storage
+from langflow_jax import distributed, heartbeat, storage
 from langflow_jax.errors import UserError
 from langflow_jax.storage import is_remote
 from langflow_jax.training.state import TrainState
@@ -126,6 +126,7 @@ def restore(folder: epath.Path, step: int, like: TrainState) -> tuple[TrainState
         restored = reader.restore(path, args=ocp.args.Composite(**items))
         state = TrainState(**restored.weights, moments=restored.optimizer)
         _verify(_audit(state)[0], stored)
+        heartbeat.beat()
         return state, Progress(**stored["progress"])
 
 

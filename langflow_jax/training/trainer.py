@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import jax
 
-from langflow_jax import distributed
+from langflow_jax import distributed, heartbeat
 from langflow_jax.config import Config
 from langflow_jax.training import signals
 from langflow_jax.training.checkpoints import Progress, Saver, diverged
@@ -113,6 +113,7 @@ class Trainer:
                 self._collect(self.step - 1, earlier)
             earlier = figures
             self.logs.bar.update()
+            heartbeat.beat()
             requests = set(distributed.gather(received[0] if received else self._overdue()))
             if requests or self.agenda.pauses(self.step):
                 break

@@ -34,7 +34,7 @@ def test_two_hosts_act_as_one(data, reference, finished, tmp_path):
             host.kill()
     assert [host.returncode for host in hosts] == [2, 2], outputs
     assert not any("Traceback" in errors for _, errors in outputs), outputs
-    first, second = (json.loads(output.splitlines()[-1]) for output, _ in outputs)
+    first, second = (json.loads(output) for output, _ in outputs)
 
     assert first == second
     assert "Another trainer" in first["locked"]

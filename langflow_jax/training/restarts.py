@@ -1,0 +1,53 @@
+"""Ends a run that is restarted again and again without ever reaching a new checkpoint.
+
+The count is kept in the workdir, since on some clusters nothing else outlives a restart.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+from langflow_jax import distributed, failures, storage
+from langflow_jax.errors import UserError
+from langflow_jax.training.workdir import Workdir
+
+ATTEMPTS = 4
+"""Starts from one checkpoint that may end in a stall, a crash or a lost host."""
+RECORD = "restarts.json"
+
+
+@contextlib.contextmanager
+def counted(path: str, excused: bool = False) -> Iterator[None]:
+    """Counts this start, and takes the count back if the command ends in an orderly way.
+
+    A start is `excused` if the launcher knows that the one before it was preempted. This uses no
+    device, since starting the devices may be what hangs.
+    """
+    workdir, keeper = Workdir(path), distributed.number() == 0
+    with distributed.together():
+        if keeper:
+            _count(workdir, excused)
+    orderly = True
+    try:
+        yield
+    except Exception as error:
+        orderly = not failures.is_connection_fault(error)
+        raise
+    finally:
+        if keeper and orderly:
+            (workdir.path / RECORD).unlink(missing_ok=True)
+
+
+def _count(workdir: Workdir, excused: bool) -> None:
+    file, step = workdir.path / RECORD, max(workdir.steps(), default=0)
+    earlier = storage.read_json(file) if file.exists() else {}
+    failed = max(earlier.get("starts", 0) - excused, 0) if earlier.get("step") == step else 0
+    if failed >= ATTEMPTS:
+        file.unlink()
+        raise UserError(
+            f"{workdir.path} was started {failed} times from step {step} and never reached another "
+            "checkpoint. The logs show where it stopped. If that stage is only slow, raise "
+            "LANGFLOW_JAX_STALL_MINUTES. Then run the same command again."
+        )
+    with storage.writing(workdir.path):
+        workdir.path.mkdir(parents=True, exist_ok=True)
+        storage.write_json(file, {"step": step, "starts": failed + 1})
