@@ -6,11 +6,22 @@
 # LANGFLOW_JAX_PYTHON  an interpreter that has everything already, so that nothing is installed
 # LANGFLOW_JAX_VENV    where the environment goes (default: .venv in the checkout)
 # LANGFLOW_JAX_EXTRAS  extras such as "cuda wandb", in place of the one that the hardware suggests
+#
+# With LANGFLOW_JAX_STALL_MINUTES, as on a cluster, the installation is tried three times within
+# that many minutes, and a failure has the status 75.
 set -euo pipefail
 
 if [[ -n ${LANGFLOW_JAX_PYTHON:-} ]]; then
   echo "$LANGFLOW_JAX_PYTHON"
   exit
+fi
+if [[ ${LANGFLOW_JAX_STALL_MINUTES:-0} == *[1-9]* ]] && command -v timeout >/dev/null; then
+  # shellcheck disable=SC2016 # the inner shell expands these
+  timeout --kill-after=10 "${LANGFLOW_JAX_STALL_MINUTES}m" env LANGFLOW_JAX_STALL_MINUTES=0 \
+    bash -c 'for pause in 0 10 60; do sleep "$pause" && "$0" "$@" && exit; done' \
+    "${BASH_SOURCE[0]}" "$@" && exit
+  echo "The installation failed, or took over $LANGFLOW_JAX_STALL_MINUTES minutes." >&2
+  exit 75
 fi
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${LANGFLOW_JAX_VENV:-$root/.venv}
@@ -54,8 +65,10 @@ install() {
     ${requirements[@]+"${requirements[@]}"} --editable "$root${extras:+[$extras]}"
 }
 
-read -ra names <<<"${LANGFLOW_JAX_EXTRAS-$(hardware_extra)} $*"
-extras=$(IFS=, && echo "${names[*]:-}")
+extras=
+for name in ${LANGFLOW_JAX_EXTRAS-$(hardware_extra)} "$@"; do
+  [[ ,$extras, == *,$name,* ]] || extras+=${extras:+,}$name
+done
 wanted=$({ echo "$root" && cat "$root"/pyproject.toml "$root"/requirements.txt 2>/dev/null || :; } | cksum)
 stamp=$venv/installed-${extras:-cpu}
 

@@ -5,7 +5,14 @@
 #   [LANGFLOW_JAX_CLUSTER=...] launch/worker.sh COMMAND [ARGUMENT...]
 set -euo pipefail
 
-python=$("$(dirname "${BASH_SOURCE[0]}")/environment.sh")
+launch=$(dirname "${BASH_SOURCE[0]}")
+
+# Nobody watches a job on a cluster, so there a hang ends it.
+if [[ -n ${LANGFLOW_JAX_CLUSTER:-} ]]; then
+  export LANGFLOW_JAX_STALL_MINUTES=${LANGFLOW_JAX_STALL_MINUTES:-30}
+fi
+# shellcheck disable=SC2046 # one word for each extra
+python=$("$launch/environment.sh" $("$launch/extras.sh" "$@"))
 
 # Compiled programs go beside a run in a bucket, where they outlive a preempted machine.
 previous=

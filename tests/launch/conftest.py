@@ -8,8 +8,10 @@ def program(tmp_path, monkeypatch):
     """Puts a stand-in first on the PATH. It is a few lines of bash."""
     (folder := tmp_path / "bin").mkdir()
     monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
-    for name in ("PYTHON", "VENV", "EXTRAS", "CLUSTER", "RETRIES"):
+    for name in ("PYTHON", "VENV", "EXTRAS", "CLUSTER", "RETRIES", "STALL_MINUTES", "SECRETS"):
         monkeypatch.delenv(f"LANGFLOW_JAX_{name}", raising=False)
+    for name in ("HF_TOKEN", "WANDB_API_KEY", "WANDB_MODE", "WANDB_BASE_URL", "WANDB_ENTITY"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.chdir(tmp_path)
 
     def install(name, body):

@@ -10,12 +10,16 @@ from pathlib import Path
 
 import pytest
 
+from langflow_jax.failures import LOST, NOT_STARTED
+
 ROOT = Path(__file__).parents[2]
 LAUNCH = ROOT / "launch"
 
 PYTHON = """
 echo "$*" >>"$CALLS"
 if [[ $2 == venv ]]; then mkdir -p "$3/bin" && cp "$0" "$3/bin/python"; fi
+[[ $2 != pip || -z $HANGS ]] || exec tail -f /dev/null
+[[ $2 != pip || -z $FLAKY ]] || ! mkdir "$CALLS.failed" 2>/dev/null || exit 1
 [[ $2 != pip || -z $OFFLINE ]]
 """
 
@@ -81,6 +85,49 @@ def test_a_gpu_gets_the_cuda_extra(local, program):
     assert local(LANGFLOW_JAX_EXTRAS="tpu wandb")[0][0].endswith(".[tpu,wandb]")
 
 
+def test_a_command_gets_the_extras_that_it_needs(local):
+    assert local("eval", "--metrics", "generation,mauve")[0][0].endswith(".[mauve]")
+    wandb = ("train", "--config.train.wandb=lab")
+    assert local(*wandb, LANGFLOW_JAX_EXTRAS="wandb tpu")[0][0].endswith(".[wandb,tpu]")
+    assert local(*wandb)[0][0].endswith(".[wandb]")
+
+
+@pytest.mark.parametrize(
+    ("command", "extras"),
+    [
+        ("train --config mine:mdlm", "wandb"),
+        ("train --config=configs/larger.py", "wandb"),
+        ("train --config larger --config.train.wandb=", ""),
+        ("distill --config.train.wandb lab --checkpoint mauve", "wandb"),
+        ("train --config off", ""),
+        ("plan --config mine", ""),
+        ("eval --metrics=mauve", "mauve"),
+    ],
+)
+def test_extras_are_read_from_arguments_and_configs(checkout, monkeypatch, command, extras):
+    monkeypatch.chdir(checkout)
+    Path("configs/mine.py").write_text('config.train.update(steps=1, wandb="lab")')
+    Path("configs/larger.py").write_text('config = read_config("mine", objective)')
+    Path("configs/off.py").write_text('config.train.wandb = ""  # or wandb = "lab"')
+    done = run("launch/extras.sh", *command.split())
+    assert (done.returncode, done.stdout.strip()) == (0, extras)
+
+
+def test_on_a_cluster_an_installation_is_repeated_and_cannot_hang(
+    local, checkout, program, tmp_path
+):
+    program("sleep", ":")
+    installs, last = local("plan", LANGFLOW_JAX_CLUSTER="tpu", FLAKY="1")
+    assert (len(installs), last) == (2, "-m langflow_jax plan")
+    shutil.rmtree(checkout / ".venv")
+    job = {"LANGFLOW_JAX_CLUSTER": "tpu", "CALLS": str(tmp_path / "calls")}
+    worker = checkout / "launch" / "worker.sh"
+    assert run(worker, "plan", OFFLINE="1", **job).returncode == 75
+    hung = run(worker, "plan", HANGS="1", LANGFLOW_JAX_STALL_MINUTES="0.01", **job)
+    assert hung.returncode == 75
+    assert "took over 0.01 minutes" in hung.stderr
+
+
 def test_an_old_python_is_explained(checkout, program):
     for name in ("python3", "python3.13", "python3.12", "python3.11", "python"):
         program(name, "exit 1")
@@ -119,45 +166,100 @@ def test_every_file_of_the_package_is_shipped():
     assert {str(p.relative_to(ROOT)) for p in files if not p.name.startswith(".")} <= names
 
 
-def test_xpk_gets_a_folder_and_a_command_that_runs_the_arguments(program, interpreter, awkward):
-    got = interpreter('echo "$LANGFLOW_JAX_CLUSTER"')
-    program(
-        "xpk",
-        """[[ "$1 $2" == "workload create" ]] && shift 2
-        while [[ $# -gt 0 ]]; do
-          case $1 in
-            --script-dir) cd "$2" ;;
-            --command) command=$2 ;;
-            --cluster | --base-docker-image | --max-restarts) ;;
-            --termination-grace-period-seconds) ;;
-            *) exit 9 ;;
-          esac
-          shift 2
-        done
-        bash -c "($command) & wait \\$!" """,
+XPK = """
+[[ "$1 $2" == "workload create" ]] && shift 2
+echo "$@" >"$IMAGE.flags"
+while [[ $# -gt 0 ]]; do
+  case $1 in
+    --script-dir) cp -r "$2" "$IMAGE" ;;
+    --command) command=$2 ;;
+    --max-restarts) restarts=$2 ;;
+    --cluster | --base-docker-image | --termination-grace-period-seconds) ;;
+    *) exit 9 ;;
+  esac
+  shift 2
+done
+cd "$IMAGE"
+while :; do # a pod gets none of the submitter's variables
+  env -i PATH="$PATH" LANGFLOW_JAX_PYTHON="$LANGFLOW_JAX_PYTHON" bash -c "($command) & wait \\$!"
+  status=$?
+  ((status == 42 || status >= 127)) && ((restarts-- > 0)) || exit "$status"
+done
+"""
+SRUN = 'while [[ $1 == --* ]]; do shift; done; exec "$@"'
+
+
+@pytest.fixture
+def xpk(program, tmp_path):
+    """Runs `xpk.sh`, and the workload with XPK's rule for restarts (`commands/workload.py`)."""
+    program("xpk", XPK)
+    return lambda *command, **variables: run(
+        *(LAUNCH / "xpk.sh", "--cluster", "c", "--", *command),
+        **variables | {"IMAGE": str(tmp_path / "image")},
     )
-    assert run(LAUNCH / "xpk.sh", "--cluster", "c", "--", *awkward).stdout == "gke\n"
+
+
+def test_xpk_gets_a_folder_and_a_command_that_runs_the_arguments(xpk, interpreter, awkward):
+    got = interpreter('echo "$LANGFLOW_JAX_CLUSTER $LANGFLOW_JAX_STALL_MINUTES"')
+    assert xpk(*awkward).stdout == "gke 30\n"
     assert got() == ["-m", "langflow_jax", *awkward]
+
+
+@pytest.mark.parametrize(("status", "starts"), [(142, 4), (LOST, 4), (NOT_STARTED, 1), (2, 1)])
+def test_xpk_restarts_a_stall_or_a_lost_peer_but_not_for_ever(xpk, interpreter, status, starts):
+    interpreter(f'echo "$LANGFLOW_JAX_STALL_MINUTES"; exit {status}')
+    assert xpk("eval", LANGFLOW_JAX_STALL_MINUTES="5").stdout == "5\n" * starts
+
+
+def test_xpk_refuses_wandb_without_a_key_and_ships_no_secret(xpk, interpreter, tmp_path):
+    interpreter('echo "$LANGFLOW_JAX_SECRETS"')
+    command, secret = ("train", "--config.train.wandb=lab"), {"WANDB_API_KEY": "a-secret"}
+    for place in ("", "my.env"):
+        refused = xpk(*command, LANGFLOW_JAX_SECRETS=place, **secret)
+        assert (refused.returncode, (tmp_path / "image").exists()) == (2, False)
+        assert "LANGFLOW_JAX_SECRETS" in refused.stderr
+    assert xpk(*command, LANGFLOW_JAX_SECRETS="gs://b/keys", **secret).stdout == "gs://b/keys\n"
+    assert "--max-restarts 100" in (tmp_path / "image.flags").read_text()
+    assert run("grep", "-r", "a-secret", "image", "image.flags").returncode == 1
+
+
+@pytest.fixture
+def slurm(program, tmp_path):
+    program("srun", SRUN)
+    program("scontrol", 'echo "$@"')
+    job = {"SLURM_SUBMIT_DIR": str(ROOT), "SLURM_JOB_ID": "7", "HOME": str(tmp_path)}
+    spooled = shutil.copy(LAUNCH / "slurm.sh", "./spooled.sh")
+    return lambda *command, **variables: run(spooled, *command, **job | variables)
 
 
 @pytest.mark.parametrize(
     ("task", "restarts", "status", "requeued"),
     [
-        ("exit 143", "0", 143, True),
-        ("exit 143", "100", 143, False),
-        ("kill -TERM $PPID; exit 143", "0", 143, False),
-        ("exit 1", "0", 1, False),
-        ("exit 0", "0", 0, False),
+        pytest.param("exit 143", "50", 143, True, id="time limit"),
+        pytest.param("exit 143", "100", 143, False, id="too often"),
+        pytest.param("kill -TERM $PPID; exit 143", "0", 143, False, id="cancelled"),
+        pytest.param("kill -ALRM $$", "0", 142, True, id="stalled"),
+        pytest.param("kill -ALRM $$", "3", 142, False, id="stalled too often"),
+        pytest.param(f"exit {LOST}", "0", LOST, True, id="lost a peer"),
+        pytest.param("exit 1", "0", 1, False, id="error"),
+        pytest.param("exit 0", "0", 0, False, id="finished"),
     ],
-    ids=["time limit", "too often", "cancelled", "error", "finished"],
 )
-def test_slurm_requeues_only_at_the_time_limit(
-    program, interpreter, awkward, task, restarts, status, requeued
+def test_slurm_requeues_what_a_restart_can_mend(
+    slurm, interpreter, awkward, task, restarts, status, requeued
 ):
-    got = interpreter(f'echo "$LANGFLOW_JAX_CLUSTER"; {task}')
-    program("srun", 'while [[ $1 == --* ]]; do shift; done; exec "$@"')
-    program("scontrol", 'echo "$@"')
-    job = {"SLURM_SUBMIT_DIR": str(ROOT), "SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": restarts}
-    done = run(shutil.copy(LAUNCH / "slurm.sh", "./spooled.sh"), *awkward, **job)
-    assert (done.returncode, done.stdout) == (status, "slurm\n" + "requeue 7\n" * requeued)
+    got = interpreter(f'echo "$LANGFLOW_JAX_CLUSTER $LANGFLOW_JAX_STALL_MINUTES"; {task}')
+    done = slurm(*awkward, SLURM_RESTART_COUNT=restarts)
+    assert (done.returncode, done.stdout) == (status, "slurm 30\n" + "requeue 7\n" * requeued)
     assert got() == ["-m", "langflow_jax", *awkward]
+
+
+def test_slurm_installs_extras_and_wants_a_key_for_wandb(slurm, local, checkout, tmp_path):
+    command = ("train", "--config.train.wandb=lab")
+    job = {"SLURM_SUBMIT_DIR": str(checkout), "CALLS": str(calls := tmp_path / "calls")}
+    refused = slurm(*command, **job)
+    assert (refused.returncode, calls.exists()) == (2, False)
+    assert "WANDB_API_KEY" in refused.stderr
+    (tmp_path / ".netrc").write_text("machine api.wandb.ai")
+    assert slurm(*command, **job).returncode == 0
+    assert f"--editable {checkout}[wandb]" in calls.read_text()
