@@ -100,30 +100,35 @@ class SoftmaxDenoiser(Denoiser):
         if dtype == jnp.bfloat16 and not self.precise:
             # e must be what a certain prediction gives, or the bounds weigh the rounding by s².
             self.table -= _beyond_bfloat16(self.table)
-        self.rounded = tiled(self.table if self.precise else self.table.astype(dtype))
+        self.rounded = tiled(jnp.concatenate(self._parts(self.table, 0, 1, 2), -1).astype(dtype))
         # One product on [features; r·(α/σ²)·z] and [W; E] gives both terms.
         columns = [tiled(x) for x in (weight, *self._parts(self.table, 0, 0, 1))]
         self.head = Head(jnp.concatenate(columns, -1).astype(dtype), bias)
 
     def _parts(self, x: Array, *order: int) -> list[Array]:
-        """x, or its leading (0) and next (1) eight bits, since a·b ≈ a₀·b₀ + a₁·b₀ + a₀·b₁."""
+        """x, or its first (0), next (1) and last (2) eight bits. a·b ≈ a₀·b₀ + a₁·b₀ + a₀·b₁."""
         if not self.precise:
             return [x]
         rest = _beyond_bfloat16(x)
-        return [(x - rest, rest)[part] for part in order]
+        last = _beyond_bfloat16(rest)
+        return [(x - rest, rest - last, last)[part] for part in order]
+
+    def joined(self, mean: Float[Array, "... columns"]) -> Float[Array, "... dimension"]:
+        """A mean of the embeddings, from that mean of the rows of `rounded`."""
+        return mean.reshape(*mean.shape[:-1], -1, self.table.shape[1]).sum(-2)
 
     def _gain(self, gamma: Gamma) -> Float[Array, "batch 1 1"]:
         return self.model.ramp[...] * evidence(gamma)[:, None, None]
 
     def _logits(self, features: Array, z: Latent, gamma: Gamma) -> Logits:
         scaled = self._parts(self._gain(gamma) * z / self.temperature, 0, 1, 0)
-        joined = jnp.concatenate([features / self.temperature, *scaled], -1)
+        both = jnp.concatenate([features / self.temperature, *scaled], -1)
         head = self.head._replace(bias=self.head.bias / self.temperature)
-        return Logits(joined.astype(head.weight.dtype), head)
+        return Logits(both.astype(head.weight.dtype), head)
 
     def both(self, z: Latent, gamma: Gamma, c: Latent) -> tuple[Latent, Logits]:
         logits = self._logits(self.features(z, gamma, c), z, gamma)
-        return logits.expect(self.rounded), logits
+        return self.joined(logits.expect(self.rounded)), logits
 
     def with_known_divergence(
         self, z: Latent, gamma: Gamma, c: Latent
@@ -132,9 +137,9 @@ class SoftmaxDenoiser(Denoiser):
 
         def moments(logits: Array, table: Array, norms: Array) -> tuple[Array, Array]:
             weights = jax.nn.softmax(jax.lax.stop_gradient(logits))
-            return expectation(logits, table), jnp.sum(weights * norms, -1)
+            return self.joined(expectation(logits, table)), jnp.sum(weights * norms, -1)
 
-        norms = jnp.sum(self.rounded[: len(self.table)].astype(z.dtype) ** 2, -1)
+        norms = jnp.sum(self.table**2, -1)
         logits = self._logits(self.features(z, gamma, c), jax.lax.stop_gradient(z), gamma)
         mean, square = logits.map(moments, shared=(self.rounded, norms))
         return mean, self._gain(gamma)[..., 0] * (square - jnp.sum(mean**2, -1))

@@ -154,7 +154,7 @@ class Plaid(Flow):
         c = self.draft(denoiser, z, gamma, draft_dropout, now)
 
         def errors(logits: Array, x0: Array, e: Array, table: Array) -> Array:
-            squared = jnp.sum((expectation(logits, table) - e) ** 2, -1)
+            squared = jnp.sum((denoiser.joined(expectation(logits, table)) - e) ** 2, -1)
             return jnp.stack([cross_entropy(logits, x0), squared], -1)
 
         logits = denoiser.logits(z, gamma, c)
