@@ -73,7 +73,8 @@ def locked(path: epath.PathLike) -> Iterator[None]:
         lock.acquire(timeout=1)
     except filelock.Timeout:
         log.warning("Waiting for another process that is writing %s", path)
-        lock.acquire()
+        with heartbeat.waiting():
+            lock.acquire()
     try:
         yield
     finally:

@@ -63,9 +63,7 @@ def write_corpus(
     # A bucket cannot be appended to, so its corpus is built here and then copied.
     folder = cached if out is None or storage.is_remote(out) else out
     target = out or cached
-    with ExitStack() as turn:
-        with heartbeat.waiting():  # another task on this machine may be preparing it, for hours
-            turn.enter_context(storage.locked(folder))
+    with storage.locked(folder):
         if _claim(target, job):
             if out == folder:
                 Prepared(folder).verify()

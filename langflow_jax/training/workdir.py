@@ -8,6 +8,7 @@ metrics.jsonl    one object for each logged step
 tensorboard/     the same figures as event files, and profiles
 evaluations/     the figures that `eval` has recorded
 wandb.json       the id of the Weights & Biases run, if there is one
+restarts.json    under a launcher: the starts since the latest checkpoint
 .lock            held by the trainer
 """
 
