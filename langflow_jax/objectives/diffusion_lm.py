@@ -29,7 +29,7 @@ class RegressionModel(nnx.Module):
     ) -> None:
         self.last_time, dimension = method.last_time, method.dimension
         self.embedding = nnx.Param(jax.random.normal(rngs.params(), (size, dimension), jnp.float32))
-        self.project = linear(dimension, network.width, rngs)
+        self.project = linear(dimension, network.width, rngs, network.compute_dtype)
         self.backbone = DiT(network, rngs)
         self.regress = linear(network.width, dimension, rngs, zero=True)
 
