@@ -119,7 +119,9 @@ def _method(kind: str, config: dict[str, Any]) -> dict[str, Any]:
             "cutoff": config.get("gumbel_cutoff", 1e-5),
         }
     if kind == "bd3lm":
-        return {"block_size": config["block_size"]}
+        window = zip(("low", "high"), WINDOW, strict=True)
+        stated = {ours: config[theirs] for ours, theirs in window if theirs in config}
+        return {"block_size": config["block_size"], **stated}
     return {"time_conditioning": config.get("time_conditioning", False)} if kind == "mdlm" else {}
 
 
@@ -130,7 +132,8 @@ def read_weights(blueprint: Blueprint, tensors: Arrays, source: object) -> Array
     for theirs, ours in layout.items():
         shape = shapes[ours[0]].shape[:: -1 if ours[0].endswith(".kernel") else 1]
         expected[theirs] = shape and (len(ours) * shape[0], *shape[1:])
-    if "window" in shapes:
+    # BD3-LM saves its window only if it searched for one (`var_min`).
+    if searched := "window" in shapes and any(name in tensors for name in WINDOW):
         expected |= dict.fromkeys(WINDOW, ())
     check_shapes(expected, tensors, source)
 
@@ -148,7 +151,9 @@ def read_weights(blueprint: Blueprint, tensors: Arrays, source: object) -> Array
         weights["schedule.log_scale"] = np.asarray(np.log(weights["schedule.log_scale"]))
         weights["ramp"] = np.array(vars(blueprint.objective)["logit_term"], np.float32)
     if "window" in shapes:
-        weights["window"] = np.array([tensors[name] for name in WINDOW])
+        method = vars(blueprint.objective)
+        window = [tensors[x] for x in WINDOW] if searched else [method["low"], method["high"]]
+        weights["window"] = np.array(window, np.float32)
         states = np.arange(shapes["first"].shape[0])
         tokenizer = TOKENIZERS.get(len(states))
         starts = states == BOS[tokenizer] if tokenizer else states < blueprint.alphabet.size

@@ -58,6 +58,21 @@ def test_bd3lm():
     assert_logits(model, lambda: model.two_streams(*np.split(io["input_ids"], 2, 1)), io["logits"])
 
 
+def test_bd3lm_takes_its_window_from_the_tensors_or_the_config_or_the_defaults(tmp_path):
+    def window(case, stated, saved):
+        names = ("sampling_eps_min", "sampling_eps_max")
+        config = dict(zip(names, stated, strict=True)) | {"var_min": any(saved)}
+        tensors = {name: x and np.array(x) for name, x in zip(names, saved, strict=True)}
+        folder = edited(tmp_path / case, "bd3lm_tiny", config, tensors)
+        return langflow_jax.load(folder).checkpoint.weights["window"]
+
+    assert_allclose(window("searched", (0.1, 0.9), (0.3, 0.8)), [0.3, 0.8])
+    assert_allclose(window("stated", (0.1, 0.9), (None, None)), [0.1, 0.9])
+    assert_allclose(window("neither", (None, None), (None, None)), [0.001, 1])
+    with pytest.raises(UserError, match="sampling_eps_max is missing"):
+        window("half", (0.1, 0.9), (0.3, None))
+
+
 def test_langflow_without_the_logit_term(tmp_path):
     io = reference("langflow_tiny/io")
     model = module(langflow_jax.load(edited(tmp_path, "langflow_tiny", {"use_bias": False})))
