@@ -54,5 +54,6 @@ def recorded(subject: str) -> list[Result]:
     folders = [
         folder for folder in (_cached(subject), Workdir(subject).evaluations) if folder.is_dir()
     ]
-    files = {file.name: file for folder in folders for file in folder.glob("[!.]*.json")}
+    listed = (file for folder in folders for file in storage.children(folder))
+    files = {file.name: file for file in listed if file.match("[!.]*.json")}
     return [storage.read_versioned(files[name], FORMAT_VERSION) for name in sorted(files)]

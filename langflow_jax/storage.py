@@ -37,6 +37,18 @@ def as_path(path: epath.PathLike) -> epath.Path:
         raise UserError(f"Cannot open {path}. Download it, and give its local path.") from error
 
 
+def children(folder: epath.Path) -> list[epath.Path]:
+    """What a folder holds, in order of name.
+
+    The Cloud Console and gcsfuse make a folder as an empty object, which gcsfs lists as the folder
+    itself and epath turns into a child of the same name.
+    """
+    listed = sorted(set(folder.iterdir()), key=str)
+    if is_remote(folder):
+        return [path for path in listed if path.name != folder.name or path.exists()]
+    return listed
+
+
 def digest(value: Any) -> str:
     """A short identity for anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

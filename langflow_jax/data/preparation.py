@@ -95,7 +95,7 @@ def _claim(folder: epath.Path, job: str) -> bool:
     if (folder / PROGRESS).exists():
         _clear(folder)
     elif folder.exists() and (
-        not folder.is_dir() or any(file.name != f"{PROGRESS}.tmp" for file in folder.iterdir())
+        not folder.is_dir() or any(f.name != f"{PROGRESS}.tmp" for f in storage.children(folder))
     ):
         raise UserError(f"{folder} is not an empty folder. Choose a new one.")
     try:

@@ -120,7 +120,7 @@ def _files_under(path: epath.Path) -> Iterator[epath.Path]:
     if any((path / name).exists() for name in _OURS):
         log.warning("Passing over %s, which langflow-jax wrote", path)
         return
-    for child in path.iterdir():
+    for child in storage.children(path):
         if not child.name.startswith("."):
             yield from _files_under(child)
 

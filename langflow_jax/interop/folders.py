@@ -74,7 +74,7 @@ def write(checkpoint: Checkpoint, folder: epath.Path, layout: str = LAYOUTS[0]) 
     folder = as_path(folder)
     require(layout in LAYOUTS, f"Unknown layout {layout!r}; choose from {', '.join(LAYOUTS)}.")
     require(
-        not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
+        not folder.exists() or (folder.is_dir() and not storage.children(folder)),
         f"{folder} already exists and is not an empty folder. Export to a new one.",
     )
     if layout == "authors":

@@ -49,7 +49,7 @@ class Progress:
 
 def saved_steps(folder: epath.Path) -> list[int]:
     """The steps whose checkpoints were finished, in order."""
-    paths = [path for path in folder.iterdir() if path.name.isdigit()] if folder.exists() else []
+    paths = [p for p in storage.children(folder) if p.name.isdigit()] if folder.exists() else []
     return sorted(int(p.name) for p in paths if not is_remote(p) or (p / COMMITTED).exists())
 
 
@@ -176,7 +176,7 @@ class Saver:
         """Clears what a trainer that was killed while writing or removing left behind."""
         self.folder.mkdir(exist_ok=True)
         whole = set(map(str, saved_steps(self.folder)))
-        for path in list(self.folder.iterdir()):
+        for path in storage.children(self.folder):
             if re.fullmatch(UNFINISHED, path.name) and path.name not in whole:
                 path.rmtree()
 

@@ -88,6 +88,10 @@ def bucket(monkeypatch):
         def glob(self, path):
             return [match.lstrip("/") for match in super().glob(path)]
 
+        def listdir(self, path, detail):
+            """Like gcsfs, for folders that were made in the Console: each lists itself too."""
+            return [self._strip_protocol(path), *self.ls(path, detail=detail)]
+
     Bucket.store, Bucket.pseudo_dirs = {}, [""]
     monkeypatch.setattr(gpath, "_is_tf_installed", lambda: False)
     monkeypatch.setattr(backend.fsspec_backend, "fs", lambda path: Bucket())

@@ -9,7 +9,8 @@ import random
 import pytest
 from etils import epath
 
-from langflow_jax.data import DataConfig, open_corpus, prepare, python_docs, readers
+from langflow_jax import storage
+from langflow_jax.data import DataConfig, open_corpus, prepare, python_docs, readers, sources
 from langflow_jax.errors import UserError
 
 
@@ -121,9 +122,43 @@ def test_a_bucket_as_source_and_as_destination(bucket, write, lines, tokens_of):
     local = open_corpus(DataConfig(path=write("a.txt", lines)))
     epath.Path(f"{bucket}/raw/a.txt.gz").write_bytes(gzip.compress("\n".join(lines).encode()))
     assert fingerprint(f"{bucket}/raw") == fingerprint(f"{bucket}/raw/*.gz") == local.fingerprint
+    epath.Path(f"{bucket}/prepared").mkdir()
     prepare([f"{bucket}/raw"], DataConfig(), f"{bucket}/prepared")
     remote = open_corpus(DataConfig(path=f"{bucket}/prepared"))
     assert (tokens_of(remote.train) == tokens_of(local.train)).all()
+
+
+def test_a_folders_placeholder_is_not_one_of_its_files(monkeypatch):
+    """This runs gcsfs itself, on the answers that the service gives about these objects."""
+    from gcsfs.core import GCSFileSystem
+
+    names = ["raw/", "raw/a.jsonl", "raw/empty/", "raw/b/", "raw/b/b"]
+    objects = {x: {"name": x, "bucket": "bucket", "size": int(x[-1] != "/")} for x in names}
+
+    class Service(GCSFileSystem):
+        cachable = False
+
+        async def _call(self, method, path, *args, prefix="", delimiter="", **options):
+            if len(args) == 2:
+                if args[1] not in objects:
+                    raise FileNotFoundError(args[1])
+                return objects[args[1]]
+            rests = [x.removeprefix(prefix) for x in names if x.startswith(prefix)]
+            deeper = [rest for rest in rests if delimiter and "/" in rest]
+            return {
+                "kind": "storage#objects",
+                "items": [objects[prefix + rest] for rest in rests if rest not in deeper],
+                "prefixes": sorted({f"{prefix}{rest.split('/')[0]}/" for rest in deeper}),
+            }
+
+    service = Service(token="anon", endpoint_url="http://127.0.0.1:1")
+    monkeypatch.setattr(epath.gpath, "_is_tf_installed", lambda: False)
+    monkeypatch.setattr(epath.backend.fsspec_backend, "fs", lambda path: service)
+    raw = epath.Path("gs://bucket/raw")
+    assert storage.children(raw / "empty") == []
+    assert storage.children(raw / "b") == [raw / "b/b"]
+    for name in ("", "/*"):
+        assert sources.list_files(f"{raw}{name}") == [raw / "a.jsonl", raw / "b/b"]
 
 
 def test_python_docs_is_a_megabyte_of_prose():
