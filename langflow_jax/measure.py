@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from langflow_jax import api, results
+from langflow_jax import api, distributed, results
 from langflow_jax.data import ZERO_SHOT, Rows, Tokenizer, get_tokenizer, open_evaluation
-from langflow_jax.errors import require
+from langflow_jax.errors import UserError, require
 from langflow_jax.evaluation import generation, journal, sampling, scorer
 from langflow_jax.evaluation.reading import read_texts
 from langflow_jax.evaluation.sampling import Row
@@ -138,6 +138,13 @@ def expand(sources: Sequence[str]) -> Iterator[str]:
         yield from [f"{r}{colon}{copy}" for r in ZERO_SHOT] if name == "zero-shot" else [source]
 
 
+def left_out(sources: Sequence[str], found: Sequence[Result]) -> list[str]:
+    """The sets that `zero-shot` among the sources stands for, and that got no likelihood."""
+    scored = {result["protocol"]["data"] for result in found if result["metric"] == "likelihood"}
+    asked = (source.partition(":")[0] for source in expand(sources) if source not in sources)
+    return [name for name in dict.fromkeys(asked) if scored and name not in scored]
+
+
 class _Evaluation:
     """Everything that a user can get wrong is opened or checked before the first figure."""
 
@@ -165,13 +172,31 @@ class _Evaluation:
         r = self.request
         return api.load(r.checkpoint or "", step=step, averaged=r.averaged, dtype=r.dtype)
 
+    def _data(self, model: api.Model) -> list[Rows]:
+        """The rows of each source. Of the sets that `zero-shot` stands for, one is enough."""
+        data, failures = [], {}
+        for source in self.sources:
+            try:
+                with distributed.together():  # Every host must score the same sets.
+                    rows = model.rows(source, **self.request.reading)
+                data.append(rows)
+            except UserError as error:
+                if source in self.request.data:
+                    raise
+                failures[source] = error
+        if failures and not data:
+            raise next(iter(failures.values()))
+        for source, failure in failures.items():
+            log.warning("Leaving out %s. %s", source.partition(":")[0], failure)
+        return data
+
     def run(self) -> Iterator[Result]:
         r = self.request
         if r.samples:
             yield self._file(r.samples)
             return
         model = self._load(self.steps[0])
-        data = [model.rows(source, **r.reading) for source in self.sources]
+        data = self._data(model)
         if not data and (r.likelihood or model.checkpoint.heldout):
             data = [model.rows()]
         samplers = []
@@ -187,7 +212,7 @@ class _Evaluation:
                 "--tokenizer, or use --scorer none for entropy and repetition alone.",
             )
             # Among several data sets, none is the one that the samples should resemble.
-            real = data[0] if len(data) == 1 else _heldout(model)
+            real = data[0] if len(self.sources) == 1 else _heldout(model)
             num = r.num or r.rows or PUBLISHED_SAMPLES
             judge = _Judge(r, self._scorer, tokenizer, real, num, samplers[0].length)
 

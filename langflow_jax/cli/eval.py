@@ -85,16 +85,22 @@ def run(args: argparse.Namespace) -> None:
     )
     # The shape of the JSON follows the command, and not how many checkpoints there happen to be.
     asked = [args.step, list(measure.expand(args.data or ())), args.steps, args.calls]
+    missing = measure.left_out(args.data or (), results)
     if not args.json:
         options.say(terminal.describe(results))
     elif any(len(values or ()) > 1 for values in asked) or "all" in (args.step or ()):
-        options.say({"results": results})
+        options.say({"results": results} | ({"missing": missing} if missing else {}))
     elif len(results) == 1:
         options.say(results[0])
     else:
         likelihood, generation = results
         merged = {"metric": "likelihood,generation", "generation_protocol": generation["protocol"]}
         options.say(generation | likelihood | merged)
+    require(
+        not missing,
+        f"There is no figure for {', '.join(missing)}, for the reason logged above. The others are "
+        "recorded. Give a copy of each missing set as --data NAME:PATH.",
+    )
 
 
 def _score_texts(args: argparse.Namespace) -> None:

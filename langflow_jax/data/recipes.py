@@ -4,6 +4,7 @@ import dataclasses
 import http.client
 import json
 import logging
+import re
 import urllib.request
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -42,6 +43,8 @@ class Recipe:
     restore_line: Callable[[str], str] | None = None
     """Makes a line of those files into the document that the Hub's copy has."""
     tfds_field: str = ""
+    rows: int | None = None
+    """The scored split's rows, which show that a copy of the Hub's partial conversion is whole."""
 
 
 def _article(line: str) -> str:
@@ -74,6 +77,7 @@ _PUBMED = Recipe(
     "article",
     zero_shot=True,
     restore_line=_article,
+    rows=6633,
 )
 RECIPES = {
     "lm1b": _LM1B,
@@ -102,7 +106,7 @@ RECIPES = {
         "hf:fancyzhx/ag_news", "test", zero_shot=True, tfds_field="title+description"
     ),
     "pubmed": _PUBMED,
-    "arxiv": dataclasses.replace(_PUBMED, home="hf:armanc/scientific_papers/arxiv"),
+    "arxiv": dataclasses.replace(_PUBMED, home="hf:armanc/scientific_papers/arxiv", rows=6436),
 }
 ZERO_SHOT = ("ptb", "wikitext", "lm1b_zero_shot", "lambada", "ag_news", "pubmed", "arxiv")
 
@@ -182,7 +186,7 @@ def _local_files(recipe: Recipe, copy: str, split: str) -> list[epath.Path]:
     by_name = {str(file.relative_to(root)): file for file in files}
     pattern, config = recipe.originals[split != "train"], "/".join(recipe.home.split("/")[2:])
     # Outside a folder named for the configuration, only files at the top are surely this corpus.
-    at_top = [name for name in by_name if "/" not in name.removeprefix(f"{split}/")]
+    at_top = [name for name in by_name if re.fullmatch(f"((partial-)?{split}/)?[^/]*", name)]
     originals = [name for name in by_name if pattern and PurePosixPath(name).match(pattern)]
     if len({PurePosixPath(name).parent for name in originals}) > 1:
         raise UserError(f"{copy} has {pattern} in several folders. Give the path of one.")
@@ -192,7 +196,11 @@ def _local_files(recipe: Recipe, copy: str, split: str) -> list[epath.Path]:
             f"{copy} has no files for the split {split!r}. Lay it out as {recipe.home} is, "
             f"or name them like {split}-00000-of-00001.parquet or {split}.jsonl."
         )
-    return [by_name[name] for name in names]
+    files = [by_name[name] for name in names]
+    if any(map(hub.is_partial, names)):
+        rows = recipe.rows if split == recipe.evaluation else None
+        hub.require_whole(f"The split {split!r} in {copy}", files, rows)
+    return files
 
 
 def _documents(source: Source) -> Iterator[str]:

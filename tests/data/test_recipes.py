@@ -6,7 +6,6 @@ import http.server
 import json
 import threading
 import zipfile
-from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -35,8 +34,9 @@ def fake_hub(monkeypatch, tmp_path):
         if not (tmp_path / repo).exists():
             raise ConnectionError
         names = [str(file.relative_to(root)) for file in root.rglob("*.*")]
-        return SimpleNamespace(
-            sha=str(root), siblings=[SimpleNamespace(rfilename=n) for n in names]
+        card = json.loads(file.read_text()) if (file := root / "card").exists() else None
+        return huggingface_hub.DatasetInfo(
+            id=repo, sha=str(root), siblings=[{"rfilename": n} for n in names], cardData=card
         )
 
     monkeypatch.setattr(huggingface_hub.HfApi, "dataset_info", dataset_info)
@@ -151,6 +151,41 @@ def test_a_hub_data_set_by_name(fake_hub, write, scored):
     ]:
         with pytest.raises(UserError, match=message):
             scored(name)
+
+
+def test_a_partial_split_is_used_only_if_it_has_every_row(fake_hub, write, scored):
+    """One split that is cut gives the prefix to all, and the card is only on the main branch."""
+    repo = "armanc/scientific_papers"
+    write(f"{repo}/main/scientific_papers.py", ["A loading script"])
+    for split in ("train", "validation", "test", "extra"):
+        for shard, text in enumerate("ab"):
+            name = f"{repo}/{CONVERTED}/arxiv/partial-{split}/000{shard}.parquet"
+            write(name, [text], "article")
+    with pytest.raises(UserError, match="nothing says how many rows"):
+        scored("arxiv")
+
+    def config(name, **sizes):
+        splits = [{"name": k, "num_examples": n, "num_bytes": b} for k, (n, b) in sizes.items()]
+        return {"config_name": name, "splits": splits}
+
+    arxiv = config("arxiv", train=(9, 7 * 10**9), validation=(2, 2), test=(3, 3))
+    card = {"dataset_info": [config("pubmed", validation=(5, 5), extra=(2, 2)), arxiv]}
+    write(f"{repo}/main/card", json.dumps(card).encode())
+    assert scored("arxiv") == "ab"
+    for split, cause in [("train", "5 GB"), ("test", "2 rows where .* 3"), ("extra", "nothing")]:
+        with pytest.raises(UserError, match=cause):
+            scored(f"hf:{repo}/arxiv:{split}")
+
+
+def test_a_copy_of_a_partial_conversion_is_counted(write, scored, tmp_path):
+    write("copy/arxiv/partial-validation/0000.parquet", ["a"] * 6000, "article")
+    with pytest.raises(UserError, match="6,000 rows where the split has 6,436"):
+        scored(f"arxiv:{tmp_path}/copy")
+    write("copy/arxiv/partial-validation/0001.parquet", ["b"] * 436, "article")
+    assert scored(f"arxiv:{tmp_path}/copy") == "a" * 6000 + "b" * 436
+    write("news/partial-test/0000.parquet", ["a"])
+    with pytest.raises(UserError, match="nothing says how many rows"):
+        scored(f"ag_news:{tmp_path}/news")
 
 
 def test_a_split_is_a_whole_word():

@@ -35,7 +35,7 @@ def test_a_figure_carries_its_kind_errors_and_protocol(command, run):
     assert results.recorded(str(run)) == [{"format_version": 1} | figure]
 
 
-def test_zero_shot_from_local_copies(command, run, corpus, tmp_path):
+def test_zero_shot_from_local_copies(command, refusal, capsys, run, corpus, tmp_path):
     lines = corpus.read_text().splitlines()
     for number, name in enumerate(ZERO_SHOT):
         recipe, folder = RECIPES[name], tmp_path / "sets" / name.removesuffix("_zero_shot")
@@ -51,6 +51,17 @@ def test_zero_shot_from_local_copies(command, run, corpus, tmp_path):
     command("report", run, "--out", tmp_path / "r.html", "--calls", 0)
     summary = (tmp_path / "r.md").read_text().split("## ")[1]
     assert all(f"≤ {figure['ppl']:,.2f}" in summary for figure in figures)
+
+    shutil.rmtree(tmp_path / "sets/lambada")
+    with pytest.raises(SystemExit, match="2"):
+        command(*words, "--json")
+    out, err = capsys.readouterr()
+    assert json.loads(out) == {"results": figures[:3] + figures[4:], "missing": ["lambada"]}
+    assert "no folder lambada" in err
+    assert "no figure for lambada" in err
+    # A set that is asked for by name is not passed over, and neither are all seven.
+    assert "no figure" not in refusal(*words, "--data", f"lambada:{tmp_path / 'sets'}")
+    assert "does not exist" in refusal(*words[:4], f"zero-shot:{tmp_path / 'gone'}")
 
 
 def test_sweeps_judge_the_samples_that_sample_gives(command, run, scorer):
