@@ -5,15 +5,15 @@ uniformly. The two commute. The uniform part lets a disconnected graph mix, and 
 probability above the rounding error of a transform.
 """
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy import fft, stats
 from jaxtyping import Array, Float, Int
 
 from langflow_jax import randomness
+from langflow_jax.discrete.blocks import Blockwise
 from langflow_jax.discrete.draws import from_weights
 from langflow_jax.discrete.kernels import (
     Ids,
@@ -29,108 +29,57 @@ from langflow_jax.randomness import Keys
 Pair = Float[Array, "... 2"]
 
 
-class Graph(Protocol):
-    """A symmetric rate matrix R."""
-
-    def diffuse(self, v: Vectors, time: Time) -> Vectors:
-        """v · exp(time · R)."""
-
-
-class Line(NamedTuple):
-    """Unit rates between consecutive ids, reflected at the ends. A DCT diagonalises it."""
-
-    def diffuse(self, v: Vectors, time: Time) -> Vectors:
-        states = v.shape[-1]
-        rates = 4 * np.sin(np.pi * np.arange(states) / (2 * states)) ** 2
-        decay = jnp.exp(-time[..., None] * rates.astype(v.dtype))
-        return fft.idct(fft.dct(v, norm="ortho") * decay, norm="ortho")
-
-
 class Spectrum(NamedTuple):
-    """A small graph, by the eigendecomposition of its rate matrix."""
+    """A small graph, by the eigendecomposition of its symmetric rate matrix R."""
 
     values: Float[Array, " states"]
     vectors: Float[Array, "states states"]
 
     def diffuse(self, v: Vectors, time: Time) -> Vectors:
+        """v · exp(time · R)."""
         return matmul(
             matmul(v, self.vectors) * jnp.exp(time[..., None] * self.values), self.vectors.T
         )
 
-
-class Neighbours(NamedTuple):
-    """A large graph with rates A = (G + Gᵀ)/2K, where G marks each token's K neighbours."""
-
-    nearest: Int[Array, "states K"]
-
-    def diffuse(self, v: Vectors, time: Time) -> Vectors:
-        flat = _poisson_series(v.reshape(-1, v.shape[-1]), time.ravel(), self.nearest)
-        return flat.reshape(v.shape)
-
-    def spectrum(self) -> Spectrum:
-        """The same graph, diagonalised on the host."""
-        states, count = self.nearest.shape
-        rates = np.zeros((states, states))
-        np.put_along_axis(rates, np.asarray(self.nearest), 1 / (2 * count), 1)
-        rates += rates.T
-        values, vectors = np.linalg.eigh(rates - np.diag(rates.sum(1)))
-        return Spectrum(jnp.asarray(np.minimum(values, 0)), jnp.asarray(vectors))
-
-
-@jax.custom_vjp
-def _poisson_series(
-    v: Float[Array, "tokens states"], time: Float[Array, " tokens"], nearest: Int[Array, "states K"]
-) -> Float[Array, "tokens states"]:
-    """Σₙ Poisson(n; ρ·time) · v·(I + R/ρ)ⁿ, with ρ the largest rate of leaving a state."""
-    states, count = nearest.shape
-    leaving = (count + jnp.bincount(nearest.ravel(), length=states)).astype(v.dtype) / (2 * count)
-    rho = leaving.max()
-    mean = rho * time
-
-    # States come first, so that a gather moves whole rows.
-    def add(n: Int[Array, ""], state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        power, total, mass = state
-        weight = stats.poisson.pmf(n, mean)
-        edge = power / (2 * count * rho)
-        moved = (1 - leaving / rho)[:, None] * power + sum(edge[column] for column in nearest.T)
-        for column in nearest.T:
-            moved = moved.at[column].add(edge)
-        return moved, total + weight * power, mass + weight
-
-    terms = jnp.int32(mean.max() + 6 * jnp.sqrt(mean.max()) + 6)
-    _, total, mass = jax.lax.fori_loop(
-        0, terms, add, (v.T, jnp.zeros_like(v.T), jnp.zeros_like(mean))
-    )
-    return (total / mass).T
-
-
-# The map is linear in v and symmetric, so it is its own transpose, and the loop stores nothing.
-_poisson_series.defvjp(
-    lambda v, *graph: (_poisson_series(v, *graph), graph),
-    lambda graph, g: (_poisson_series(g, *graph), None, None),
-)
+    def column(self, x: Ids, time: Time) -> Vectors:
+        """exp(time · R)[x]."""
+        return matmul(self.vectors[x] * jnp.exp(time[..., None] * self.values), self.vectors.T)
 
 
 class Spreading(NamedTuple):
     """The `Kernel` of a graph."""
 
-    graph: Graph
+    graph: Spectrum | Blockwise
     uniform: Resampling
 
     @property
     def prior(self) -> Float[Array, " states"]:
         return self.uniform.prior
 
+    def _resampled(
+        self, v: Vectors, walked: Vectors, time: Pair, mass: float | None = None
+    ) -> Vectors:
+        """Rounding may not make a probability negative, nor move anything in no time."""
+        walked = jnp.where(time[..., :1] > 0, jnp.maximum(walked, 0), v)
+        return self.uniform.carry(walked, time[..., 1], mass)
+
     def carry(self, v: Vectors, time: Pair) -> Vectors:
-        walked = jnp.maximum(self.graph.diffuse(v, time[..., 0]), 0)
-        return self.uniform.carry(jnp.where(time[..., :1] > 0, walked, v), time[..., 1])
+        return self._resampled(v, self.graph.diffuse(v, time[..., 0]), time)
 
     def column(self, x: Ids, time: Pair) -> Vectors:
-        return self.carry(one_hot(x, self), time)
+        return self._resampled(one_hot(x, self), self.graph.column(x, time[..., 0]), time, 1)
+
+    def row(self, x: Ids, time: Pair) -> Vectors:
+        return self.column(x, time)
 
     def corrupt(self, x: Int[Array, "batch length"], time: Pair, keys: Keys) -> Ids:
+        if isinstance(self.graph, Blockwise):
+            walking, resampling = randomness.split(keys, 2)
+            walked = self.graph.move(x, time[:, 0], walking)
+            return self.uniform.corrupt(walked, time[:, 1], resampling)
+
         def draw(kernel: Spreading, x: Ids, time: Pair, keys: Array) -> Ids:
-            return from_weights(kernel.column(x, time), keys)
+            return from_weights(kernel.row(x, time), keys)
 
         times = jnp.broadcast_to(time[:, None], (*x.shape, 2))
         keys = randomness.token_keys(keys, jnp.arange(x.shape[1]))

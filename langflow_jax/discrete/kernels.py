@@ -33,6 +33,9 @@ class Kernel(Protocol):
     def column(self, x: Ids, time: Time) -> Vectors:
         """Q(time)[:, x]: the probability of reaching x from each state."""
 
+    def row(self, x: Ids, time: Time) -> Vectors:
+        """Q(time)[x]: the probability of reaching each state from x."""
+
     def corrupt(self, x: Int[Array, "batch length"], time: Time, keys: Keys) -> Ids:
         """A draw from Q(time)[x] for each position, with one time for each row."""
 
@@ -55,13 +58,17 @@ class Resampling:
             return jnp.full(self.states, 1 / self.states)
         return jax.nn.one_hot(self.mask_id, self.states)
 
-    def carry(self, v: Vectors, time: Time) -> Vectors:
-        time = time[..., None]
-        return jnp.exp(-time) * v - jnp.expm1(-time) * v.sum(-1, keepdims=True) * self.prior
+    def carry(self, v: Vectors, time: Time, mass: float | None = None) -> Vectors:
+        """`mass`, if the sum of v is known, saves a pass over it."""
+        time, total = time[..., None], mass or v.sum(-1, keepdims=True)
+        return jnp.exp(-time) * v - jnp.expm1(-time) * total * self.prior
 
     def column(self, x: Ids, time: Time) -> Vectors:
         time = time[..., None]
         return jnp.exp(-time) * one_hot(x, self) - jnp.expm1(-time) * self.prior[x][..., None]
+
+    def row(self, x: Ids, time: Time) -> Vectors:
+        return self.carry(one_hot(x, self), time, 1)
 
     def corrupt(self, x: Int[Array, "batch length"], time: Time, keys: Keys) -> Ids:
         whether, which = randomness.split(keys, 2)
@@ -90,7 +97,10 @@ def posterior(kernel: Kernel, p: Vectors, x: Ids, span: Span) -> Vectors:
 
     For a one-hot p it is the true posterior of the earlier token given the later one, x.
     """
-    weights = kernel.column(x, span.late - span.early) * kernel.carry(p, span.early)
+    return _normalised(kernel.column(x, span.late - span.early) * kernel.carry(p, span.early))
+
+
+def _normalised(weights: Vectors) -> Vectors:
     return weights / jnp.maximum(weights.sum(-1, keepdims=True), 1e-30)
 
 
@@ -103,5 +113,7 @@ def step_divergence(
     logits: Vectors, x0: Ids, xt: Ids, span: Span, kernel: Kernel
 ) -> Float[Array, "..."]:
     """KL(post(x₀) ‖ post(softmax(logits))): one step's term of the D3PM bound."""
-    truth = posterior(kernel, one_hot(x0, kernel), xt, span)
-    return relative_entropy(truth, posterior(kernel, jax.nn.softmax(logits), xt, span))
+    step = kernel.column(xt, span.late - span.early)
+    truth = _normalised(step * kernel.row(x0, span.early))
+    predicted = _normalised(step * kernel.carry(jax.nn.softmax(logits), span.early))
+    return relative_entropy(truth, predicted)

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -13,8 +13,10 @@ from jaxtyping import Array, Float, Int
 
 from langflow_jax import randomness
 from langflow_jax.contexts import context_embeddings
-from langflow_jax.discrete import graphs, kernels, neighbours, schedule
+from langflow_jax.discrete import graphs, kernels, neighbours, schedule, sparse
+from langflow_jax.discrete.blocks import Blockwise
 from langflow_jax.discrete.kernels import Kernel, Resampling, Span
+from langflow_jax.discrete.line import Line
 from langflow_jax.errors import require
 from langflow_jax.nn.attention import Sight
 from langflow_jax.nn.dit import DiTConfig
@@ -24,7 +26,7 @@ from langflow_jax.objectives.base import Alphabet, Batch, Buffer, Tokens
 from langflow_jax.randomness import Keys
 
 DIAGONALISE_UP_TO = 1024
-"""The largest vocabulary whose neighbour graph is stored as an eigendecomposition."""
+"""The largest vocabulary whose graph is applied, and stored, as an eigendecomposition."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,9 +87,7 @@ class D3PM(base.Objective):
             return self.steps * logits.map(kernels.step_divergence, *arguments, **options).sum(1)
 
         def from_prior(kernel: Kernel, x0: Array, time: Array) -> Array:
-            return kernels.relative_entropy(
-                kernel.carry(kernels.one_hot(x0, kernel), time), kernel.prior
-            )
+            return kernels.relative_entropy(kernel.row(x0, time), kernel.prior)
 
         end = clock[jnp.full(batch.tokens.shape, self.steps)]
         prior = walk(from_prior, kernel, (batch.tokens, end), model.kernel.states, batch.mask)
@@ -181,12 +181,17 @@ class D3PMOrdinal(D3PM):
         return GraphModel(network, alphabet.size, self.steps, 0, rngs)
 
     def statistics(self, alphabet: Alphabet, rows: np.ndarray) -> dict[str, np.ndarray]:
-        kernel = graphs.Spreading(graphs.Line(), Resampling(alphabet.size))
+        kernel = self._kernel(alphabet.size)
         return {"clock": graphs.even_clock(kernel, rows[rows >= 0], self.steps, 0.0)}
 
     def process(self, model: Any) -> tuple[Kernel, Array]:
         times = [model.clock[...], jnp.linspace(0, self.uniform_time, self.steps + 1)]
-        return graphs.Spreading(graphs.Line(), model.kernel), jnp.stack(times, -1)
+        return self._kernel(model.kernel.states), jnp.stack(times, -1)
+
+    def _kernel(self, states: int) -> graphs.Spreading:
+        line = Line(states)
+        graph = line.spectrum() if states <= DIAGONALISE_UP_TO else Blockwise(line)
+        return graphs.Spreading(graph, Resampling(states))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -215,19 +220,21 @@ class D3PMNeighbor(D3PM):
             table = neighbours.read_table(self.embeddings, alphabet.size)
         else:
             table = context_embeddings(rows, alphabet.size, 32)
-        graph: Any = graphs.Neighbours(
-            jnp.asarray(neighbours.nearest(table, min(self.neighbors, alphabet.size - 1)))
-        )
-        graph = graph.spectrum() if alphabet.size <= DIAGONALISE_UP_TO else graph
-        kernel = graphs.Spreading(graph, Resampling(alphabet.size))
+        nearest = neighbours.nearest(table, min(self.neighbors, alphabet.size - 1))
+        small = alphabet.size <= DIAGONALISE_UP_TO
+        stored = sparse.spectrum(nearest)._asdict() if small else {"nearest": nearest}
+        kernel = self._kernel(alphabet.size, lambda name: stored[name])
         clock = graphs.even_clock(kernel, rows[rows >= 0], self.steps, self.uniform_rate)
-        return {"clock": clock, **jax.device_get(graph._asdict())}
+        return {"clock": clock, **jax.device_get(stored)}
 
     def process(self, model: Any) -> tuple[Kernel, Array]:
-        graph: graphs.Graph
-        if model.kernel.states <= DIAGONALISE_UP_TO:
-            graph = graphs.Spectrum(model.values[...], model.vectors[...])
+        kernel = self._kernel(model.kernel.states, lambda name: getattr(model, name)[...])
+        return kernel, model.clock[...][:, None] * jnp.array([1, self.uniform_rate])
+
+    def _kernel(self, states: int, buffer: Callable[[str], Array]) -> graphs.Spreading:
+        graph: graphs.Spectrum | Blockwise
+        if states <= DIAGONALISE_UP_TO:
+            graph = graphs.Spectrum(buffer("values"), buffer("vectors"))
         else:
-            graph = graphs.Neighbours(model.nearest[...])
-        clock = model.clock[...][:, None] * jnp.array([1, self.uniform_rate])
-        return graphs.Spreading(graph, model.kernel), clock
+            graph = Blockwise(sparse.arrange(buffer("nearest")))
+        return graphs.Spreading(graph, Resampling(states))
