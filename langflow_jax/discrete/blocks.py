@@ -86,7 +86,7 @@ def _in_blocks(
     states: int,
 ) -> Block:
     """`function(inputs, time)` for each run of tokens with equal times, a block at a time."""
-    count = len(time)
+    count, time = len(time), jnp.asarray(time)
     size = min(count, block_size())
 
     def visit(state: tuple[Int[Array, ""], Block]) -> tuple[Int[Array, ""], Block]:

@@ -223,7 +223,7 @@ class D3PMNeighbor(D3PM):
         nearest = neighbours.nearest(table, min(self.neighbors, alphabet.size - 1))
         small = alphabet.size <= DIAGONALISE_UP_TO
         stored = sparse.spectrum(nearest)._asdict() if small else {"nearest": nearest}
-        kernel = self._kernel(alphabet.size, lambda name: stored[name])
+        kernel = self._kernel(alphabet.size, lambda name: jnp.asarray(stored[name]))
         clock = graphs.even_clock(kernel, rows[rows >= 0], self.steps, self.uniform_rate)
         return {"clock": clock, **jax.device_get(stored)}
 
