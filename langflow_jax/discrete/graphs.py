@@ -23,7 +23,8 @@ from langflow_jax.discrete.kernels import (
     one_hot,
     relative_entropy,
 )
-from langflow_jax.nn.vocabulary import matmul, walk
+from langflow_jax.nn.products import matmul
+from langflow_jax.nn.vocabulary import walk
 from langflow_jax.randomness import Keys
 
 Pair = Float[Array, "... 2"]
