@@ -46,7 +46,10 @@ def full_precision_share(kernels):
 
 @pytest.mark.parametrize(("name", "work"), programs.every())
 def test_it_compiles_in_bfloat16_and_in_the_usual_memory(name, work):
-    config = load_config(f"owt:{name}", {"train.batch_size": 32})
+    config = load_config(f"owt:{name}", keys := {"train.batch_size": 32})
+    if work == "train":
+        plan = planned(config)
+        config = load_config(f"owt:{name}", keys | {"train.accumulation": plan.accumulation})
     program = compiled(config, work)
     # A bound's loop over draws or intervals has no fixed length, and by default at least 16.
     odds = roofline.Odds(trips=16) if work == "score" else roofline.Odds()
@@ -57,7 +60,6 @@ def test_it_compiles_in_bfloat16_and_in_the_usual_memory(name, work):
     if work == "train":
         assert any(kernel.attention for kernel in kernels)
         assert 32 * 1024 / roofline.seconds(kernels) > TOKENS_A_SECOND.get(name, 0)
-        plan = planned(config)
         assert plan.state_bytes + plan.working_bytes == pytest.approx(memory.peak(program), 0.15)
 
 
