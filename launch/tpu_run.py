@@ -143,11 +143,13 @@ class Run:
                 say(f"{self.tpu.name}: {shown}")
             if "cancelled" in jobs:
                 raise LaunchError(f"{self.tpu.name} was stopped by `delete`.")
-            if state in ("SUSPENDING", "SUSPENDED"):
+            # A forced deletion passes through these states too.
+            suspended = state in ("SUSPENDING", "SUSPENDED")
+            if suspended and details.get("stateInitiator") != "USER":
                 return PREEMPTED, active
             if state == "FAILED":
                 return self._after_failure(details), active
-            if state in ("DELETING", "ABSENT"):
+            if suspended or state in ("DELETING", "ABSENT"):
                 copies = f" Its output is in {self.args.log_folder}." * bool(self.args.log_folder)
                 raise LaunchError(f"{self.tpu.name} has deleted itself, or was deleted.{copies}")
 

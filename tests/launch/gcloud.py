@@ -51,8 +51,8 @@ class Cloud:
         (draft := self.folder / f"draft{os.getpid()}").write_text(json.dumps(resource))
         draft.replace(self.file)
 
-    def set_state(self, state):
-        self.write(self.read() | {"state": {"state": state}})
+    def set_state(self, state, initiator="SERVICE"):
+        self.write(self.read() | {"state": {"state": state, "stateInitiator": initiator}})
 
     def calls(self, verb):
         file = self.folder / "calls.jsonl"

@@ -325,6 +325,17 @@ def test_delete_keeps_the_output_and_is_not_taken_for_a_preemption(cloud, tpu, i
     assert (len(cloud.calls("create")), cloud.read()) == (1, None)
 
 
+def test_a_deletion_that_is_under_way_is_not_taken_for_a_preemption(cloud, tpu, interpreter):
+    """A forced deletion suspends the slice first, and `run` may see nothing else of it."""
+    interpreter(WAITS)
+    launcher = tpu("run", "--retries=0")
+    until(lambda: len(list(Path("runs").glob("*.parts/*"))) == 2, launcher)
+    cloud.set_state("SUSPENDING", "USER")
+    status, said = end(launcher)
+    assert (status, "was deleted" in said, "preempted" in said) == (2, True, False), said
+    assert (kept(), cloud.read()) == ("w-0:\nwaiting\nw-1:\nwaiting\n", None)
+
+
 @pytest.mark.slow
 def test_a_fault_in_the_launcher_still_deletes_the_slice(cloud, tpu, interpreter):
     interpreter(WAITS)
