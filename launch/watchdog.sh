@@ -63,9 +63,11 @@ watch() {
       ((SECONDS - busy_at >= limit)) && idle=true || idle=false
     fi
     copy_output || : # after that look at the job, so that its last words are in the copy
-    if $idle; then
-      try "delete this idle slice, which IS STILL BILLING" resource DELETE '?force=true' && return
-      [[ -z $folder ]] || upload "$faults" "STILL-BILLING-$HOSTNAME.log" || :
+    $idle || continue
+    if try "delete this idle slice, which IS STILL BILLING" resource DELETE '?force=true'; then
+      busy_at=$SECONDS # That only began the deletion. If it fails, this machine asks again.
+    elif [[ -n $folder ]]; then
+      upload "$faults" "STILL-BILLING-$HOSTNAME.log" || :
     fi
   done
 }

@@ -79,7 +79,11 @@ def google(cloud, program, tmp_path):
             path, _, query = self.path.partition("?")
             if not server.permitted or path != "/v2/projects/p/locations/z/queuedResources/job":
                 return self.answer(403)
-            if self.command == "DELETE":
+            if not cloud.read():
+                return self.answer(404)
+            if self.command == "DELETE" and server.failing:  # accepted, as an operation that fails
+                server.failing -= 1
+            elif self.command == "DELETE":
                 cloud.delete(argparse.Namespace(force=query == "force=true"))
             self.answer(200, "{}")
 
@@ -107,7 +111,7 @@ def google(cloud, program, tmp_path):
         assert booted[-1].wait() == 0
 
     server, booted = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Google), []
-    server.objects, server.permitted, server.boot = {}, True, boot
+    server.objects, server.permitted, server.failing, server.boot = {}, True, 0, boot
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     yield server
     for startup in booted:
@@ -407,6 +411,19 @@ def test_a_slice_keeps_its_output_and_deletes_itself_once_it_has_no_job(
     ((name, output),) = google.objects.items()
     assert re.fullmatch(r"gs://b/langflow-jax-logs/job/\d+T\d+-w-0\.log", name)
     assert output == "waiting\nsaved\n"
+
+
+@pytest.mark.slow
+def test_a_slice_that_survives_its_deletion_asks_again(cloud, tpu, interpreter, google):
+    interpreter(WAITS)
+    launcher = tpu("run", "--idle=0")
+    until(lambda: waiting(cloud), launcher)
+    launcher.kill()
+    cloud.signal(signal.SIGTERM)
+    google.failing = 1
+    google.boot()
+    until(lambda: not cloud.read())
+    assert not google.failing
 
 
 @pytest.mark.slow
