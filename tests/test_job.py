@@ -1,17 +1,21 @@
 """The stall timer, in real processes, and a job's other settings."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
+import huggingface_hub
+import pyarrow.parquet
 import pytest
 
 from langflow_jax import heartbeat, storage
 from langflow_jax.cli import job
-from langflow_jax.data import DataConfig, preparation, prepare
+from langflow_jax.data import DataConfig, labels, preparation, prepare, sources
 from langflow_jax.errors import UserError
 
 ROOT = Path(__file__).parents[1]
@@ -63,15 +67,47 @@ def test_nothing_is_armed_unless_asked_for():
     assert signal.getitimer(signal.ITIMER_REAL) == (0, 0)
 
 
-def test_copying_and_preparing_are_progress(tmp_path, monkeypatch):
+@pytest.fixture
+def beats(monkeypatch):
     beats = []
     monkeypatch.setattr(heartbeat, "beat", lambda: beats.append(None))
+    return beats
+
+
+def test_copying_and_preparing_are_progress(beats, tmp_path):
     (tmp_path / "large").write_bytes(content := os.urandom(1 << 24) + b"more")
     storage.copy(tmp_path / "large", tmp_path / "copy")
     assert (len(beats), (tmp_path / "copy").read_bytes() == content) == (2, True)
     (tmp_path / "a.txt").write_text("".join(f"Line {n}.\n" for n in range(200)))
     prepare([str(tmp_path / "a.txt")], DataConfig(), tmp_path / "out")
     assert len(beats) == 202
+
+
+def test_each_file_from_the_hub_is_progress(beats, tmp_path, monkeypatch):
+    """OpenWebText is downloaded whole, to count its documents, before any passage is read."""
+    files = [SimpleNamespace(rfilename=f"default/train/{n}.parquet") for n in range(3)]
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["a", "b"]}), part := tmp_path / "a.parquet")
+    info, seen = SimpleNamespace(sha="0", siblings=files), []
+    monkeypatch.setattr(huggingface_hub.HfApi, "dataset_info", lambda *_, **__: info)
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda *_, **__: seen.append(len(beats)) or part
+    )
+    assert sources.open_source("hf:a/b", "text", "line").count() == 6
+    assert len(set(seen)) == 3
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_records_that_are_only_counted_skipped_or_labelled_are_progress(beats, tmp_path, suffix):
+    records, file = [{"text": "a", "kind": n % 2} for n in range(50)], tmp_path / f"a.{suffix}"
+    if suffix == "parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file)
+    else:
+        file.write_text("".join(f"{json.dumps(record)}\n" for record in records))
+    source = sources.open_source(str(file), "text", "line")
+    for work in (lambda: list(source.read()), lambda: labels.by_class(source, "kind")):
+        beats.clear()
+        work()
+        assert len(beats) >= 50
 
 
 def test_waiting_for_another_task_to_prepare_is_no_stall(tmp_path, monkeypatch):

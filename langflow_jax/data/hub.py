@@ -7,6 +7,7 @@ from typing import Any
 
 from etils import epath
 
+from langflow_jax import heartbeat
 from langflow_jax.data.readers import count_documents, format_of
 from langflow_jax.errors import UserError, require
 
@@ -100,6 +101,7 @@ def find_split(name: str, split: str) -> tuple[Any, Callable[[], Iterator[epath.
                 path = hf_hub_download(repo, file, repo_type="dataset", revision=sha)
             except Exception as error:
                 raise failure(error) from error
+            heartbeat.beat()
             yield epath.Path(path)
 
     partial, card = None, None

@@ -17,6 +17,7 @@ from typing import IO, Any
 
 from etils import epath
 
+from langflow_jax import heartbeat
 from langflow_jax.errors import UserError
 
 Part = tuple[str, bool]
@@ -75,6 +76,7 @@ def read_labels(path: epath.Path, field: str) -> Iterator[str]:
     """The field of each record that `read_file` gives a document for, as text."""
 
     def label(record: Any, where: str) -> str:
+        heartbeat.beat()
         value = record.get(field) if isinstance(record, dict) else None
         if isinstance(value, bool) or not isinstance(value, str | int):
             raise UserError(f"{where}: data.label needs text or a whole number in {field!r}.")
@@ -95,6 +97,7 @@ def read_labels(path: epath.Path, field: str) -> Iterator[str]:
 
 def text_of(record: Any, field: str, where: str) -> str:
     """The checked text of a record."""
+    heartbeat.beat()  # also for the records that a recipe only counts or skips
     if not isinstance(record, dict):
         raise UserError(f'{where}: expected one object a line, like {{"{field}": "..."}}.')
     if field not in record:
