@@ -5,6 +5,7 @@ The count is kept in the workdir, since on some clusters nothing else outlives a
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
 from langflow_jax import distributed, failures, storage
 from langflow_jax.errors import UserError
@@ -22,9 +23,11 @@ def counted(path: str, excused: bool = False) -> Iterator[None]:
     A start is `excused` if the launcher knows that the one before it was preempted. This uses no
     device, since starting the devices may be what hangs.
     """
-    workdir, keeper = Workdir(path), distributed.number() == 0
+    workdir, absent = Workdir(path), []
     with distributed.together():
-        if keeper:
+        # A file is left for the command to refuse.
+        if keeper := distributed.number() == 0 and not workdir.path.is_file():
+            absent = _absent_folders(workdir)
             _count(workdir, excused)
     orderly = True
     try:
@@ -35,6 +38,17 @@ def counted(path: str, excused: bool = False) -> Iterator[None]:
     finally:
         if keeper and orderly:
             (workdir.path / RECORD).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # they are empty only if the command was refused
+                for folder in absent:
+                    folder.rmdir()
+
+
+def _absent_folders(workdir: Workdir) -> list[Path]:
+    """Those that counting will make on a disk, the innermost first."""
+    if storage.is_remote(workdir.path):
+        return []
+    path = Path(workdir.path)
+    return [folder for folder in (path, *path.parents) if not folder.exists()]
 
 
 def _count(workdir: Workdir, excused: bool) -> None:

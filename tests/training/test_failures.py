@@ -132,6 +132,15 @@ def test_restarts_end_once_they_stop_reaching_checkpoints(tmp_path):
     assert not (tmp_path / restarts.RECORD).exists()
 
 
+@pytest.mark.parametrize("workdir", ["new/run", "empty", "file"])
+def test_counting_leaves_nothing_behind_a_refusal(tmp_path, workdir):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match="Refused"), restarts.counted(str(tmp_path / workdir)):
+        raise UserError("Refused.")
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["empty", "file"]
+
+
 @pytest.mark.slow
 def test_json_from_two_hosts_parses(hosts, reference):
     command = ["sample", "--checkpoint", reference, "--num=2", "--steps=2", "--json"]
