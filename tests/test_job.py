@@ -111,9 +111,15 @@ def test_records_that_are_only_counted_skipped_or_labelled_are_progress(beats, t
 
 
 def test_waiting_for_another_task_to_prepare_is_no_stall(tmp_path, monkeypatch):
-    timers, locked = [], storage.locked
+    timers, locked, waits = [], storage.locked, threading.Event()
+
+    def setitimer(_, seconds):
+        timers.append(seconds)
+        waits.set()
+        return 9, 0
+
     monkeypatch.setattr(heartbeat, "_limit", 1000.0)
-    monkeypatch.setattr(signal, "setitimer", lambda _, seconds: (timers.append(seconds), (9, 0))[1])
+    monkeypatch.setattr(signal, "setitimer", setitimer)
     monkeypatch.setattr(preparation, "_claim", lambda *_: 1 / 0)
     (tmp_path / "a.txt").write_text("Text.\n")
     seen = []
@@ -121,7 +127,7 @@ def test_waiting_for_another_task_to_prepare_is_no_stall(tmp_path, monkeypatch):
     def hold(held):
         with locked(tmp_path / "out"):
             held.set()
-            threading.Event().wait(0.3)
+            waits.wait(30)
             seen.extend(timers)
 
     (holder := threading.Thread(target=hold, args=[held := threading.Event()])).start()
