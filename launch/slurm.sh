@@ -18,8 +18,10 @@ if [[ ! -x $launch/worker.sh ]]; then
   exit 2
 fi
 extras=$("$launch/extras.sh" "$@")
+server=${WANDB_BASE_URL:-wandb}
+server=${server#*://}
 if [[ $extras == *wandb* && -z ${WANDB_API_KEY:-}${LANGFLOW_JAX_SECRETS:-} ]] &&
-  [[ ${WANDB_MODE:-online} == online ]] && ! grep -qs wandb "${NETRC:-$HOME/.netrc}"; then
+  [[ ${WANDB_MODE:-online} == online ]] && ! grep -qsF "${server%%[:/]*}" "${NETRC:-$HOME/.netrc}"; then
   echo "train.wandb needs a key. Run 'wandb login', or export WANDB_API_KEY or WANDB_MODE." >&2
   exit 2
 fi

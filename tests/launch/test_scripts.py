@@ -263,3 +263,6 @@ def test_slurm_installs_extras_and_wants_a_key_for_wandb(slurm, local, checkout,
     (tmp_path / ".netrc").write_text("machine api.wandb.ai")
     assert slurm(*command, **job).returncode == 0
     assert f"--editable {checkout}[wandb]" in calls.read_text()
+    (tmp_path / ".netrc").write_text("machine boards.example.org")
+    assert slurm(*command, **job).returncode == 2
+    assert slurm(*command, WANDB_BASE_URL="https://boards.example.org/", **job).returncode == 0
