@@ -183,7 +183,8 @@ class DiffusionLMStudent(FlowStudent, DiffusionLM):
 
     def mismatch(self, teacher: Any, own: tuple, targets: tuple, shares: Array) -> Float[Array, ""]:
         """A regression has no softmax, so it learns the mean of the teacher's ẑ."""
-        return ((own[0] - jnp.tensordot(shares, targets[0], 1)) ** 2).mean(-1).sum()
+        mean = jnp.tensordot(shares, targets[0], 1, precision="highest")
+        return ((own[0] - mean) ** 2).mean(-1).sum()
 
 
 def consistency_loss(logits: Array, teacher_features: Array, teacher_head: Head) -> Array:

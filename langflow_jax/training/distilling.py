@@ -43,7 +43,7 @@ def student_config(teacher: Checkpoint, run: Config | None, overrides: dict[str,
         "warmup_steps": values["optimizer"]["warmup_steps"] // 5,
         "average_decay": 0.999,
     }
-    values["train"] |= {"steps": steps, "init_from": source}
+    values["train"] |= {"steps": steps, "init_from": source, "accumulation": 0}
     if "round_steps" in vars(STUDENTS[name]()):
         values["method"] |= {
             "round_steps": max(steps // 5, 1),

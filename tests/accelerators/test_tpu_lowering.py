@@ -1,5 +1,7 @@
 """Every objective lowers for a TPU pod. That checks neither Mosaic's compilation nor speed."""
 
+import re
+
 import pytest
 from deviceless import programs
 
@@ -14,5 +16,8 @@ def test_it_lowers(name, work):
         traced = programs.trace(config, work, Topology.parse("v5e-256").mesh(config.mesh))
         module = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert "mhlo.num_partitions = 256 " in module
+    # A TPU would round the operands of a float32 product that names no precision to bfloat16.
+    products = re.findall(r"stablehlo\.dot_general .*: \(tensor<\w*f32>, tensor<\w*f32>\)", module)
+    assert [x for x in products if "HIGHEST" not in x and "algorithm" not in x] == []
     cached = work == "sample" and config.method.left_to_right
     assert ("splash_mha_fwd" in module) != cached
