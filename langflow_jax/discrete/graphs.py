@@ -38,13 +38,16 @@ class Spectrum(NamedTuple):
 
     def diffuse(self, v: Vectors, time: Time) -> Vectors:
         """v · exp(time · R)."""
-        return matmul(
-            matmul(v, self.vectors) * jnp.exp(time[..., None] * self.values), self.vectors.T
-        )
+        return v + self._change(matmul(v, self.vectors), time)
 
     def column(self, x: Ids, time: Time) -> Vectors:
         """exp(time · R)[x]."""
-        return matmul(self.vectors[x] * jnp.exp(time[..., None] * self.values), self.vectors.T)
+        start = jax.nn.one_hot(x, len(self.values), dtype=self.vectors.dtype)
+        return start + self._change(self.vectors[x], time)
+
+    def _change(self, modes: Vectors, time: Time) -> Vectors:
+        """Only the change is transformed, since the whole's rounding would rival a step's floor."""
+        return matmul(modes * jnp.expm1(time[..., None] * self.values), self.vectors.T)
 
 
 class Spreading(NamedTuple):
