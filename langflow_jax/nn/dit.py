@@ -297,16 +297,13 @@ class DiT(nnx.Module):
         if self.config.attention == "plain":
             sight = dataclasses.replace(sight, fused=False)
         condition = None if self.time is None or time is None else self.time(time)
-        x, updated, blocks = by_rows(x), [], list(self.blocks)
-        paced = self.config.remat and jax.default_backend() == "gpu" and device_count() > 1
-        for i, cache in enumerate(caches or [None] * len(blocks)):
-            if paced and i + 1 < len(blocks):
-                # A block's weights and gradients travel while the block before it runs. Left to
-                # itself, XLA hides those transfers by holding many blocks' activations at once.
-                x, blocks[i + 1] = jax.lax.optimization_barrier((x, blocks[i + 1]))
-            run = functools.partial(
-                blocks[i], positions=positions, sight=sight, keys=keys, cache=cache
-            )
+        x, updated = by_rows(x.astype(jnp.promote_types(x.dtype, jnp.float32))), []
+        for block, cache in zip(self.blocks, caches or [None] * len(self.blocks), strict=True):
+            if self.config.remat and jax.default_backend() == "gpu" and device_count() > 1:
+                # Left to itself, XLA puts off many blocks' weight gradients to hide transfers
+                # behind them, and so holds the activations that remat was meant to free.
+                x, block = jax.lax.optimization_barrier((x, block))
+            run = functools.partial(block, positions=positions, sight=sight, keys=keys, cache=cache)
             x, cache = self._recomputing(run, x.shape[1])(x, condition)
             updated.append(cache)
         return self.final_norm(x, condition)[0], updated

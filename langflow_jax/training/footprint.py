@@ -18,7 +18,7 @@ Size = Callable[[Any], float]
 
 UNFUSED = {"dot_general", "pallas_call", "scatter-add", "scatter", "sort", "psum"}
 UNFUSED |= {"scan", "while", "cond", "shard_map"}
-OVERHEAD = 1.07
+OVERHEAD = 1.1
 """Dropout's masks, kernels' workspaces and gaps between arrays, as XLA allots them on an H100."""
 
 
