@@ -24,6 +24,17 @@ def _beyond_bfloat16(x: Array) -> Array:
     return jax.lax.stop_gradient(x - jax.lax.reduce_precision(x, 8, 7))
 
 
+def in_parts(x: Array, *order: int) -> Array:
+    """x's first (0), next (1) and last (2) eight bits, side by side in bfloat16.
+
+    A product of the parts 0, 1, 0 with another array's 0, 0, 1 is right to about 16 bits.
+    """
+    rest = _beyond_bfloat16(x)
+    last = _beyond_bfloat16(rest)
+    parts = (x - rest, rest - last, last)
+    return jnp.concatenate([parts[part] for part in order], -1).astype(jnp.bfloat16)
+
+
 class Denoiser(abc.ABC):
     """A model, and the rows it is about to see. Work on the tables is done once, outside loops.
 
@@ -100,18 +111,13 @@ class SoftmaxDenoiser(Denoiser):
         if dtype == jnp.bfloat16 and not self.precise:
             # e must be what a certain prediction gives, or the bounds weigh the rounding by s².
             self.table -= _beyond_bfloat16(self.table)
-        self.rounded = tiled(jnp.concatenate(self._parts(self.table, 0, 1, 2), -1).astype(dtype))
+        self.rounded = tiled(self._parts(self.table, 0, 1, 2).astype(dtype))
         # One product on [features; r·(α/σ²)·z] and [W; E] gives both terms.
-        columns = [tiled(x) for x in (weight, *self._parts(self.table, 0, 0, 1))]
+        columns = [tiled(x) for x in (weight, self._parts(self.table, 0, 0, 1))]
         self.head = Head(jnp.concatenate(columns, -1).astype(dtype), bias)
 
-    def _parts(self, x: Array, *order: int) -> list[Array]:
-        """x, or its first (0), next (1) and last (2) eight bits. a·b ≈ a₀·b₀ + a₁·b₀ + a₀·b₁."""
-        if not self.precise:
-            return [x]
-        rest = _beyond_bfloat16(x)
-        last = _beyond_bfloat16(rest)
-        return [(x - rest, rest - last, last)[part] for part in order]
+    def _parts(self, x: Array, *order: int) -> Array:
+        return in_parts(x, *order) if self.precise else x
 
     def joined(self, mean: Float[Array, "... columns"]) -> Float[Array, "... dimension"]:
         """A mean of the embeddings, from that mean of the rows of `rounded`."""
@@ -122,7 +128,7 @@ class SoftmaxDenoiser(Denoiser):
 
     def _logits(self, features: Array, z: Latent, gamma: Gamma) -> Logits:
         scaled = self._parts(self._gain(gamma) * z / self.temperature, 0, 1, 0)
-        both = jnp.concatenate([features / self.temperature, *scaled], -1)
+        both = jnp.concatenate([features / self.temperature, scaled], -1)
         head = self.head._replace(bias=self.head.bias / self.temperature)
         return Logits(both.astype(head.weight.dtype), head)
 

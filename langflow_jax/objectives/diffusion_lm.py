@@ -15,7 +15,7 @@ from langflow_jax.errors import require
 from langflow_jax.nn.dit import DiT, DiTConfig, Stream, linear
 from langflow_jax.nn.vocabulary import Head, Logits, cross_entropy
 from langflow_jax.objectives.base import Alphabet, Batch, Loss, Turn
-from langflow_jax.objectives.denoiser import Denoiser
+from langflow_jax.objectives.denoiser import Denoiser, in_parts
 from langflow_jax.objectives.flow import Flow
 
 
@@ -51,8 +51,10 @@ class RegressionDenoiser(Denoiser):
         # σ differs between rows, so the norms are a column of the weight and not a bias.
         weight = jnp.c_[self.table, -jnp.sum(self.table**2, -1) / 2]
         features = jnp.pad(prediction, ((0, 0), (0, 0), (0, 1)), constant_values=1)
-        head = Head(weight, jnp.zeros(len(weight)))
-        return prediction, Logits(features / sigma(gamma)[:, None, None] ** 2, head)
+        features /= sigma(gamma)[:, None, None] ** 2
+        if self.model.backbone.config.compute_dtype == jnp.bfloat16:
+            features, weight = in_parts(features, 0, 1, 0), in_parts(weight, 0, 0, 1)
+        return prediction, Logits(features, Head(weight, jnp.zeros(len(weight))))
 
 
 @dataclasses.dataclass(frozen=True)
