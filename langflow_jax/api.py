@@ -254,11 +254,11 @@ def train(
     fitting.check_batch(asked, mesh.size)
     fit = functools.cache(functools.partial(fitting.fit, asked, mesh))
 
-    def fit_early() -> None:
+    def fit_early(classes: tuple[str, ...]) -> None:
         """A run that cannot start says so before its corpus is prepared."""
         if not distributed.on_first(Workdir(workdir).steps):
             WeightsAndBiases.check(asked)
-            fit(planned_blueprint(asked), asked.data.packing == "padded")
+            fit(planned_blueprint(asked, classes), asked.data.packing == "padded")
 
     corpus = open_corpus(asked.data, fit_early)
     config = loop.resolve(asked, corpus, asked=overrides or {})

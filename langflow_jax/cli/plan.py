@@ -38,9 +38,8 @@ def _span(values: Iterable[float], unit: float) -> str:
 
 def describe(plan: "Plan") -> str:
     from langflow_jax.memory import show
-    from langflow_jax.training.fitting import remedies
 
-    remedy = f"too little: {remedies(plan.rows_per_chip)}"
+    verdict = "enough" if plan.fits else f"too little: {plan.remedy}"
     sent = plan.traffic_bytes
     rows = {
         "Mesh": f"data {plan.mesh['data']} × fsdp {plan.mesh['fsdp']}, "
@@ -51,7 +50,7 @@ def describe(plan: "Plan") -> str:
         "Memory on a chip": "",
         "  training state": show(plan.state_bytes),
         "  working, estimated": show(plan.working_bytes),
-        "  JAX has": f"{show(plan.chip_bytes)}, which is {'enough' if plan.fits else remedy}",
+        "  JAX has": f"{show(plan.chip_bytes)}, which is {verdict}",
         "Matrix products": "",
         "  for a token": f"{_span(plan.flops, 1e6 * plan.tokens)} MFLOP",
         "  for a step": f"{_span(plan.flops, 1e12)} TFLOP",

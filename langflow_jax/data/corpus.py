@@ -20,6 +20,9 @@ from langflow_jax.data.tokenizer import Tokenizer
 from langflow_jax.data.tokenizer_names import get_tokenizer, size_to_train
 from langflow_jax.errors import UserError
 
+Notice = Callable[[tuple[str, ...]], None]
+"""Is told the corpus's classes, if it has labels."""
+
 _ABOUT_RAW_TEXT = ("field", "label", "document", "heldout_share", "heldout_path")
 
 
@@ -45,7 +48,7 @@ class Corpus:
         return storage.digest([*splits, self.vocab_size, *self.classes])
 
 
-def open_corpus(config: DataConfig, before_reading: Callable[[], object] = lambda: None) -> Corpus:
+def open_corpus(config: DataConfig, before_reading: Notice = lambda classes: None) -> Corpus:
     """Raw text is prepared into the cache, once; a prepared folder brings its own tokenizer.
 
     That can take hours, so `before_reading` is called first, once the text has been found.
@@ -112,7 +115,7 @@ def prepare(
     *,
     workers: int = 0,
     evaluation_only: bool = False,
-    before_reading: Callable[[], object] = lambda: None,
+    before_reading: Notice = lambda classes: None,
 ) -> Prepared:
     """Tokenises `inputs`, which stand in for `config.path`, into `out` or else the cache."""
     if workers < 0:
@@ -124,7 +127,7 @@ def prepare(
         if _prepared(source):
             raise UserError(f"{source} is prepared already. Train on it, or give its raw text.")
     text = _text(inputs, config, (HELDOUT,) if evaluation_only else (TRAIN, HELDOUT))
-    before_reading()
+    before_reading(())
     return write_corpus(text, tokenizer, config.separator, folder, workers)
 
 
@@ -134,12 +137,12 @@ def _prepared(source: str) -> Prepared | None:
     return Prepared(folder) if is_prepared(folder := storage.as_path(source)) else None
 
 
-def _labelled_corpus(config: DataConfig, before_reading: Callable[[], object]) -> Corpus:
+def _labelled_corpus(config: DataConfig, before_reading: Notice) -> Corpus:
     """Each class is prepared by itself, with its own held-out share."""
     _refuse(config, "data.label", "heldout_path", "vocab_size")
     source = sources.open_source(config.path, config.field, config.document)
     classes = labels.by_class(source, config.label)
-    before_reading()
+    before_reading(tuple(classes))
     trained = size_to_train(config.tokenizer) is not None
     tokenizer = (
         prepare([config.path], config).tokenizer if trained else get_tokenizer(config.tokenizer)

@@ -97,8 +97,8 @@ class Runner:
         while size > devices:
             with jax.set_mesh(self.mesh):
                 rows = self._rows(inputs, jobs, jobs.start, size)
-                lowered = program.func.lower(*program.args, self.weights, *rows)  # type: ignore[attr-defined]
-                if memory.compile_and_measure(lowered)[1] <= free:
+                traced = program.func.trace(*program.args, self.weights, *rows)  # type: ignore[attr-defined]
+                if memory.needed(traced) <= free:
                     break
             size = devices * -(-size // (2 * devices))
         return size

@@ -14,7 +14,7 @@ from langflow_jax.planning.flops import Flops, step_flops
 from langflow_jax.planning.topology import Topology, as_on_tpu
 from langflow_jax.storage import as_path
 from langflow_jax.training import loop
-from langflow_jax.training.fitting import Candidates
+from langflow_jax.training.fitting import Candidates, remedies
 
 PUBLISHED = {"openai-community/gpt2": (50257, None), "google-bert/bert-base-uncased": (30522, 103)}
 """The size and mask id of the shipped configs' tokenizers, so that planning needs no download."""
@@ -41,6 +41,8 @@ class Plan:
     chip_bytes: int
     """What JAX may use."""
     fits: bool
+    remedy: str
+    """What to change if it does not."""
     flops: Flops
     """In a step, over all chips."""
     seconds_at_peak: tuple[float, ...]
@@ -49,7 +51,7 @@ class Plan:
     """What a chip sends over the `fsdp` axis, the `data` axis, and of that between `slices`."""
 
 
-def planned_blueprint(config: Config) -> Blueprint:
+def planned_blueprint(config: Config, classes: tuple[str, ...] = ()) -> Blueprint:
     """The model that the config trains, without reading or tokenising any text."""
     data = config.data
     if is_array(data.path) or (is_files(data.path) and is_prepared(as_path(data.path))):
@@ -61,7 +63,7 @@ def planned_blueprint(config: Config) -> Blueprint:
     else:
         tokenizer = get_tokenizer(data.tokenizer)
         size, mask_id = tokenizer.vocab_size, tokenizer.mask_id
-    return Blueprint(config.method, config.model, Alphabet(size, data.length, mask_id))
+    return Blueprint(config.method, config.model, Alphabet(size, data.length, mask_id, classes))
 
 
 def traffic(weight_bytes: int, data: int, fsdp: int, slices: int, parts: int) -> dict[str, int]:
@@ -90,6 +92,7 @@ def make_plan(config: Config, topology: Topology) -> Plan:
         working = steps.estimate(parts)
         flops = step_flops(blueprint, steps.with_parts(parts), mesh)
     parameters = sum(x.size for x in steps.state.params.values())
+    fits = steps.held + working <= room.capacity
     return Plan(
         chips=topology.chips,
         slices=topology.slices,
@@ -101,7 +104,8 @@ def make_plan(config: Config, topology: Topology) -> Plan:
         state_bytes=steps.held,
         working_bytes=working,
         chip_bytes=room.capacity,
-        fits=steps.held + working <= room.capacity,
+        fits=fits,
+        remedy="" if fits else remedies(config, steps.rows // parts),
         flops=flops,
         seconds_at_peak=tuple(count / topology.chips / topology.chip.flops for count in flops),
         traffic_bytes=traffic(4 * parameters, data, fsdp, topology.slices, parts),

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
@@ -45,11 +45,12 @@ def check_batch(config: Config, devices: int) -> None:
     )
 
 
-def remedies(rows: int) -> str:
+def remedies(config: Config, rows: int) -> str:
     """For a step that does not fit with this many rows at once on a device."""
     if rows > 1:
         return "raise train.accumulation, or leave it unset"
-    return "set model.remat, raise mesh.fsdp, or use more devices or shorter rows"
+    remat = "" if config.model.remat else "set model.remat, "
+    return f"{remat}raise mesh.fsdp, or use more devices or shorter rows"
 
 
 def fewest_parts(choices: list[int], free: int, working: Callable[[int], float]) -> int:
@@ -108,19 +109,20 @@ def fit(config: Config, mesh: Mesh, blueprint: Blueprint, padded: bool) -> Step:
     with distributed.together():
         selfcheck.check(uses)
 
-    @functools.cache
-    def compiled(parts: int) -> tuple[Any, int]:
-        return memory.compile_and_measure(steps.traced(parts).lower())
+    def working(parts: int) -> int:
+        return memory.needed(steps.traced(parts)) - steps.held
 
     later = steps.choices[steps.choices.index(first) :]
-    parts = fewest_parts(later, room.budget - steps.held, lambda n: compiled(n)[1] - steps.held)
-    (program, peak), seed = compiled(parts), seed_of(config)
-    taken = memory.show(peak) if program else "more"
+    parts = fewest_parts(later, room.budget - steps.held, working)
+    peak = steps.held + working(parts)
+    taken = "more" if peak == room.capacity + 1 else memory.show(peak)
     summary = (
         f"With train.accumulation={parts}, a device takes {steps.rows // parts} row(s) at once. "
         f"JAX has {memory.show(room.capacity)} there, and the step needs {taken}"
     )
-    require(peak <= room.capacity, f"{summary}. To make it fit, {remedies(steps.rows // parts)}.")
+    remedy = remedies(config, steps.rows // parts)
+    require(peak <= room.capacity, f"{summary}. To make it fit, {remedy}.")
     if distributed.is_first():
         log.info("%s.", summary)
+    program, seed = steps.traced(parts).lower().compile(), seed_of(config)
     return Step(lambda state, *batch: program(state, seed, *batch), parts, peak)

@@ -54,9 +54,8 @@ def test_it_compiles_in_bfloat16_and_in_the_usual_memory(name, work):
     # A bound's loop over draws or intervals has no fixed length, and by default at least 16.
     odds = roofline.Odds(trips=16) if work == "score" else roofline.Odds()
     kernels = list(roofline.kernels(hlo.parse(program.as_text()), odds))
-    print(f"{name} {work} {memory.peak(program) / 1e9:.1f} {full_precision_share(kernels):.4f}")
     assert full_precision_share(kernels) < 0.02
-    assert memory.peak(program) < 1.15e9 * GIGABYTES[name][work]
+    assert memory.peak(program) == pytest.approx(1e9 * GIGABYTES[name][work], 0.15)
     if work == "train":
         assert any(kernel.attention for kernel in kernels)
         assert 32 * 1024 / roofline.seconds(kernels) > TOKENS_A_SECOND.get(name, 0)

@@ -1,6 +1,7 @@
 """What a run finds out before it trains: whether it fits, and whether kernel and workdir work."""
 
 import dataclasses
+import json
 import logging
 import resource
 import subprocess
@@ -68,18 +69,29 @@ def test_a_step_that_cannot_fit_is_refused_before_the_corpus_is_prepared(
     assert not (tmp_path / "run").exists()
 
 
-def test_raw_text_is_fitted_once_and_a_finished_run_never(tmp_path):
-    (text := tmp_path / "text.txt").write_text("".join(f"line {'a' * n}\n" for n in range(200)))
+@pytest.mark.parametrize("label", ["", "kind"])
+def test_raw_text_is_fitted_once_and_a_finished_run_never(tmp_path, label):
+    records = ({"text": f"line {'a' * n}", "kind": "ab"[n % 2]} for n in range(200))
+    (text := tmp_path / "text.jsonl").write_text("\n".join(map(json.dumps, records)))
+    keys = runs.settings(str(text), train__steps=1, data__label=label)
     with mock.patch.object(fitting, "fit", side_effect=fitting.fit) as fit:
         for _ in range(2):
-            api.train("text8:ar", tmp_path / "run", runs.settings(str(text), train__steps=1))
+            api.train("text8:ar", tmp_path / "run", keys)
     assert fit.call_count == 1
+
+
+def test_a_compiler_that_runs_out_of_memory_on_any_host_counts_on_all(monkeypatch):
+    traced = jax.jit(lambda x: x + 1).trace(1.0)
+    monkeypatch.setattr(memory.distributed, "gather", lambda own: [own, -1])
+    with with_room(1000):
+        assert memory.needed(traced) > 1000
 
 
 def test_the_room_is_the_pool_of_the_smallest_device_or_the_limit_on_the_process(monkeypatch):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (2**30, -1))
     assert memory.room() == (2**30, 0.5)
     devices = [mock.Mock(memory_stats=lambda n=n: {"bytes_limit": n}) for n in (900, 700)]
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(jax, "local_devices", lambda: devices)
     assert memory.room().capacity == 700
 
