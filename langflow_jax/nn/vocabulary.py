@@ -77,7 +77,8 @@ class Output(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(vocabulary, jnp.float32))
 
     def head(self, dtype: jnp.dtype) -> Head:
-        return Head(self.weight[...].astype(dtype), self.bias[...])
+        # Gathered first, or XLA would exchange its parts between devices to pad and join it.
+        return Head(sharding.whole(self.weight[...].astype(dtype)), self.bias[...])
 
 
 def embedding_table(vocabulary: int, width: int, rngs: nnx.Rngs) -> nnx.Param:
