@@ -7,7 +7,7 @@ import functools
 import hashlib
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from langflow_jax.cache import cache_dir
-from langflow_jax.evaluation.runner import Inputs, Program, Runner
+from langflow_jax.evaluation.runner import Runner
 from langflow_jax.storage import digest
 
 log = logging.getLogger(__name__)
@@ -50,13 +50,15 @@ def resuming(runner: Runner, identity: Any) -> Runner:
 class _Resuming(Runner):
     identity: Any = None
 
-    def _run(self, program: Program, inputs: Inputs, jobs: range, size: int) -> Iterator[Any]:
+    def batches(
+        self, function: Callable, inputs: Callable[[np.ndarray], tuple], jobs: range, size: int
+    ) -> Iterator[Any]:
         whole = [self.identity, repr(jobs), size, _program(), jax.process_index()]
         _open.get().append(path := cache_dir() / "journals" / f"{digest(whole)}.jsonl")
         if done := _recover(path):
             log.info("Resuming after %d rows.", min(len(done) * size, len(jobs)))
         yield from done
-        rest = super()._run(program, inputs, jobs[len(done) * size :], size)
+        rest = super().batches(function, inputs, jobs[len(done) * size :], size)
         for number, batch in enumerate(rest, len(done)):
             _append(path, [number, jax.tree.map(np.ndarray.tolist, batch)])
             yield batch

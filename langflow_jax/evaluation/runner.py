@@ -1,7 +1,6 @@
 """Runs a compiled function over any number of rows, in batches of one shape, on all devices."""
 
 import dataclasses
-import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -16,10 +15,6 @@ from langflow_jax import heartbeat, memory, sharding
 from langflow_jax.errors import require
 from langflow_jax.objectives.base import Sampling
 from langflow_jax.objectives.blueprint import Blueprint, Weights
-
-Program = functools.partial
-"""A jitted function, with the arguments that come before the weights."""
-Inputs = Callable[[np.ndarray], tuple]
 
 
 def check_seed(seed: int) -> np.uint32:
@@ -80,38 +75,47 @@ class Runner:
             disable=not self.progress or jax.process_index() > 0,
         )
 
-    def batches(self, program: Program, inputs: Inputs, jobs: range, size: int) -> Iterator[Any]:
-        """Yields `program(weights, *inputs(numbers))` for each batch of the jobs' numbers.
+    def batches(
+        self,
+        function: Callable,
+        inputs: Callable[[np.ndarray], tuple],
+        jobs: range,
+        size: int,
+    ) -> Iterator[Any]:
+        """Yields `function(weights, *inputs(numbers))` for each batch of the jobs' numbers.
 
-        A batch has `size` jobs, or fewer if the compiled program would not fit in memory.
+        A batch runs in parts if memory demands it. A short part is filled by repeating a job.
         """
-        return self._run(program, inputs, jobs, self._fitting(program, inputs, jobs, size))
+        each = 0
+        for start in jobs[::size]:
+            rows, parts = inputs(numbers := np.arange(start, min(start + size, jobs.stop))), []
+            each = each or self._fitting(function, rows, size)
+            for first in range(0, len(numbers), each):
+                heartbeat.beat()
+                with jax.set_mesh(self.mesh):
+                    result = function(self.weights, *self._part(rows, first, each))
+                real = operator.itemgetter(slice(len(numbers) - first))
+                parts.append(jax.tree.map(real, jax.device_get(result)))
+            yield jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
-    def _fitting(self, program: Program, inputs: Inputs, jobs: range, size: int) -> int:
-        """Halves each device's rows until the compiler's figure is within what is free."""
+    def _part(self, rows: tuple, first: int, size: int) -> tuple:
+        taken = jax.tree.map(lambda x: x.take(first + np.arange(size), 0, mode="clip"), rows)
+        return sharding.put_rows(taken, self.mesh)
+
+    def _fitting(self, function: Any, rows: tuple, size: int) -> int:
+        """Halves each device's rows until the compiler's figure is within what is free.
+
+        That figure is known for a `functools.partial` of a jitted function.
+        """
         devices = self.mesh.size
-        if size == devices:
+        if size == devices or not isinstance(getattr(function, "func", None), jax.stages.Wrapped):
             return size
         others = max(memory.in_use() - memory.bytes_per_device(self.weights), 0)
         free = memory.room().budget - others
         while size > devices:
             with jax.set_mesh(self.mesh):
-                rows = self._rows(inputs, jobs, jobs.start, size)
-                traced = program.func.trace(*program.args, self.weights, *rows)  # type: ignore[attr-defined]
-                if memory.needed(traced) <= free:
+                arguments = (*function.args, self.weights, *self._part(rows, 0, size))
+                if memory.needed(function.func.trace(*arguments)) <= free:
                     break
             size = devices * -(-size // (2 * devices))
         return size
-
-    def _rows(self, inputs: Inputs, jobs: range, start: int, size: int) -> tuple:
-        """A short last batch is filled by repeating a job."""
-        numbers = np.minimum(np.arange(start, start + size), jobs.stop - 1)
-        return sharding.put_rows(inputs(numbers), self.mesh)
-
-    def _run(self, program: Program, inputs: Inputs, jobs: range, size: int) -> Iterator[Any]:
-        for start in jobs[::size]:
-            with jax.set_mesh(self.mesh):
-                result = program(self.weights, *self._rows(inputs, jobs, start, size))
-            heartbeat.beat()
-            real = operator.itemgetter(slice(jobs.stop - start))
-            yield jax.tree.map(real, jax.device_get(result))

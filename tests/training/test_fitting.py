@@ -44,6 +44,7 @@ def test_a_batch_too_large_is_split_even_if_the_estimate_is_wrong(
     whole = fitting.fit(config, sharding.make_mesh(config.mesh), planned_blueprint(config), False)
     assert whole.parts == 1
 
+    caplog.clear()
     monkeypatch.setattr(footprint, "working_bytes", lambda *_: 0)
     monkeypatch.setattr(fitting.log, "handlers", [caplog.handler])
     with with_room(0.6 * whole.peak_bytes), caplog.at_level(logging.INFO, fitting.log.name):
@@ -115,12 +116,18 @@ def test_held_out_hooks_in_parts_give_the_same_in_less_memory(name, hook):
 def test_samples_come_in_batches_that_fit():
     model = random_model("mdlm", length=32)
     how = sampling.choose(model.blueprint, steps=2)
-    with mock.patch.object(memory, "peak", side_effect=memory.peak) as peak:
-        (whole,) = sampling.generate(model.runner(), 16, how)
-    with with_room(0.7 * memory.peak(*peak.call_args.args)):
-        batches = list(sampling.generate(model.runner(), 16, how))
-    assert len(batches) > 1
-    np.testing.assert_array_equal(np.concatenate(batches), whole)
+    needs, needed = [], memory.needed
+
+    def measure(traced):
+        needs.append(needed(traced))
+        return needs[-1]
+
+    with mock.patch.object(memory, "needed", measure):
+        (whole,) = sampling.generate(model.runner(), 14, how)
+        with with_room(0.4 * needs[0]):
+            (split,) = sampling.generate(model.runner(), 14, how)
+    assert needs[-1] < 0.36 * needs[0] < needs[-2]
+    np.testing.assert_array_equal(split, whole)
 
 
 @pytest.mark.parametrize(("gigabytes", "fsdp"), [(1, 1), (6, 2), (13, 4), (99, 8)])
