@@ -5,6 +5,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from safetensors.numpy import load_file
 
 from langflow_jax.api import Model
@@ -17,6 +18,11 @@ from langflow_jax.objectives.blueprint import Blueprint
 REFERENCE = Path(__file__).parent / "reference"
 CHAIN = REFERENCE / "langflow_tiny"
 SMALL = DiTConfig(width=16, blocks=1, heads=2, condition_width=8, dropout=0.0)
+
+
+def every_objective(*quick):
+    """Their names as a test's cases, all marked slow but the `quick` ones."""
+    return [pytest.param(x, marks=() if x in quick else pytest.mark.slow) for x in OBJECTIVES]
 
 
 def reference(name):

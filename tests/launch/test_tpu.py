@@ -155,6 +155,7 @@ def waiting(cloud, slices=1):
         return False
 
 
+@pytest.mark.slow
 def test_a_run_is_created_preempted_resumed_and_deleted(cloud, tpu, tmp_path, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", runs.environment()["XLA_FLAGS"])
     monkeypatch.setenv("LANGFLOW_JAX_PYTHON", sys.executable)

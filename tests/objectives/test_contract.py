@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from chain import transition_divergence
-from support import CHAIN, SMALL, chain_nll, keys, tokens_of
+from support import CHAIN, SMALL, chain_nll, every_objective, keys, tokens_of
 
 import langflow_jax
 from langflow_jax.config import load_config
@@ -34,7 +34,7 @@ BRIEF = {
 }
 
 
-@pytest.mark.parametrize("name", OBJECTIVES)
+@pytest.mark.parametrize("name", every_objective("langflow", "langflow_plus", "mdlm", "ar"))
 def test_learns_the_chain(name, tmp_path):
     mix = {"model.mix": not OBJECTIVES[name].left_to_right}
     langflow_jax.train(f"quickstart:{name}", tmp_path, BRIEF | mix)

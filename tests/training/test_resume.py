@@ -9,11 +9,11 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from support import every_objective
 from training import runs
 
 from langflow_jax import api
 from langflow_jax.errors import UserError
-from langflow_jax.objectives import OBJECTIVES
 from langflow_jax.training.monitor import Monitor
 from langflow_jax.training.workdir import Workdir
 
@@ -27,7 +27,7 @@ def assert_same_run(one, other):
     assert runs.records(one) == runs.records(other)
 
 
-@pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.parametrize("objective", every_objective("langflow", "plaid", "bd3lm"))
 def test_an_interrupted_run_equals_an_uninterrupted_one(objective, data, tmp_path):
     """Step 3 lies inside a logging window, and step 5 in the second epoch."""
     whole, broken = tmp_path / "whole", tmp_path / "broken"
