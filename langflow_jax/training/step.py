@@ -68,10 +68,15 @@ def train_step(
 
 def compile_step(blueprint: Blueprint, config: Config, state: TrainState) -> jax.stages.Wrapped:
     """`train_step` under jit, as `step(state, seed, tokens, mask)`. It overwrites the state."""
+    # On a CPU, JAX 0.10 starts every recomputation early, which nearly doubles the memory.
+    frugal = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11)
     return jax.jit(
         functools.partial(train_step, blueprint, config),
         out_shardings=(shardings_of(state), None),
         donate_argnums=0,
+        compiler_options={"xla_cpu_enable_concurrency_optimized_scheduler": False}
+        if frugal
+        else {},
     )
 
 
