@@ -18,6 +18,8 @@ def test_it_lowers(name, work):
     assert "mhlo.num_partitions = 256 " in module
     # A TPU would round the operands of a float32 product that names no precision to bfloat16.
     products = re.findall(r"stablehlo\.dot_general .*: \(tensor<\w*f32>, tensor<\w*f32>\)", module)
+    # In splash attention's gradient, JAX widens two bfloat16 arrays for one, which loses nothing.
+    products = [x for x in products if not re.search(r"\[0, 1, 2\].*\[3\] x \[3\].*x64xf32>\)$", x)]
     assert [x for x in products if "HIGHEST" not in x and "algorithm" not in x] == []
     cached = work == "sample" and config.method.left_to_right
     assert ("splash_mha_fwd" in module) != cached
