@@ -18,12 +18,12 @@ from etils import epath
 from langflow_jax import data
 from langflow_jax.data.readers import read_file
 
-LAYOUTS = ("documents.jsonl", "paragraphs.txt", "one-line.txt", "one-line.jsonl")
+LAYOUTS = ("documents.jsonl", "paragraphs.txt", "one-line.txt", "array.json")
 
 
 def texts(corpus: str, copies: int) -> Iterator[str]:
     for _ in range(copies):
-        yield from (text for text, _ in read_file(epath.Path(corpus), "text", "line"))
+        yield from (text for text, _ in read_file(epath.Path(corpus), data.DataConfig()))
 
 
 def lay_out(path: Path, documents: Iterator[str]) -> None:
@@ -35,10 +35,10 @@ def lay_out(path: Path, documents: Iterator[str]) -> None:
                 file.writelines(text + "\n" for text in documents)
             case "one-line.txt":
                 file.writelines(text.replace("\n", " ") + " " for text in documents)
-            case "one-line.jsonl":
-                file.write('{"text": "')
-                file.writelines(json.dumps(text + "\n")[1:-1] for text in documents)
-                file.write('"}')
+            case "array.json":
+                for number, text in enumerate(documents):
+                    file.write(("," if number else "[") + json.dumps({"text": text}))
+                file.write("]")
 
 
 def prepare(source: str, tokenizer: str, out: Path) -> str:

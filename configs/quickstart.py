@@ -30,6 +30,8 @@ def get_config(objective: str = "langflow_plus") -> ConfigDict:
         config.method.dimension = 4
     if objective == "diffusion_lm":
         config.method.update(dimension=16, last_time=0.02)
+    if objective == "bd3lm":
+        config.method.search_every = 2000
     if objective == "plaid":
         config.method.ramp_steps = 0
     return config

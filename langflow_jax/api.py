@@ -10,17 +10,18 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from langflow_jax import distributed, sharding
+from langflow_jax import distributed, limits, sharding
 from langflow_jax.checkpoint import Checkpoint
-from langflow_jax.config import Config, load_config
+from langflow_jax.config import Config, ConfigFile, read_spec
 from langflow_jax.data import Rows, Tokenizer, open_corpus, open_evaluation, rows_from_array
 from langflow_jax.errors import UserError, require
-from langflow_jax.evaluation import edits, likelihood, sampling, templates, texts
+from langflow_jax.evaluation import conditions, edits, likelihood, sampling, templates, texts
 from langflow_jax.evaluation.likelihood import Likelihood
 from langflow_jax.evaluation.runner import Runner, inference_mesh
 from langflow_jax.interop import folders
+from langflow_jax.options import idle_if, refuse_idle
 from langflow_jax.planning.plan import planned_blueprint
-from langflow_jax.training import distilling, fitting, loop, transfer
+from langflow_jax.training import distilling, fitting, loop, resuming, transfer
 from langflow_jax.training.boards import WeightsAndBiases
 from langflow_jax.training.workdir import Workdir
 
@@ -50,7 +51,9 @@ class Model:
     @functools.cached_property
     def _runner(self) -> Runner:
         mesh = inference_mesh(self.checkpoint.weights)
-        return Runner(self.blueprint, sharding.put_weights(self.checkpoint.weights, mesh), mesh)
+        runner = Runner(self.blueprint, sharding.put_weights(self.checkpoint.weights, mesh), mesh)
+        likelihood.require_finite(runner, self.checkpoint.weights)
+        return runner
 
     def runner(self, batch_size: int | None = None) -> Runner:
         """The weights on the devices, for the functions of `langflow_jax.evaluation`."""
@@ -117,6 +120,7 @@ class Model:
         batch_size: int | None = None,
     ) -> list[Sample]:
         """`num` texts along the arc between two texts' noise, both ends included."""
+        limits.check_count("The number of texts", num, limits.EDITS)
         # Each end has a seed of its own, since the arc needs them to be independent.
         a, b = (self.encode(x, steps=steps, seed=seed ^ i) for i, x in enumerate((first, last)))
         latents = edits.path_between(a, b, num, seed)
@@ -133,7 +137,7 @@ class Model:
         batch_size: int | None = None,
     ) -> list[Sample]:
         """Variations on a text, of which noise has destroyed about the share `strength`."""
-        require(num > 0, f"The number of samples must be positive, not {num}.")
+        limits.check_count("The number of texts", num, limits.EDITS)
         rows = np.tile(templates.ids_of(text, self.tokenizer), (num, 1))
         how = sampling.choose(self.blueprint, steps=steps)
         return self._samples(edits.rewrite(self.runner(batch_size), rows, strength, how, seed))
@@ -141,18 +145,18 @@ class Model:
     def rows(self, source: str | os.PathLike | None = None, **options: Any) -> Rows:
         """Data for `score`: text files, a prepared folder, a recipe or a `.npy` of rows.
 
-        Without a source, the run's own held-out split. The options are `field`, `document`,
-        `packing` and `separator`, as in a config's `data` section.
+        Without a source, the run's own held-out split. The options are `format`, `field`,
+        `document`, `delimiter`, `packing` and `separator`, as in a config's `data` section. All but
+        the first are by default those that the model was trained with.
         """
-        alphabet = self.blueprint.alphabet
+        alphabet, usual = self.blueprint.alphabet, self.checkpoint.reading
         if source is not None:
-            source = os.fspath(source)
             return open_evaluation(
-                source, self.tokenizer, alphabet.length, alphabet.size, **options
+                os.fspath(source), self.tokenizer, alphabet.length, alphabet.size, usual, **options
             )
         if self.checkpoint.heldout is None:
             raise UserError("Only a run's folder has a held-out split. Name the data, with --data.")
-        require(not options, f"{', '.join(options)} has no effect without data to read.")
+        refuse_idle(options, idle_if(True, options, "without data to read"))
         return self.checkpoint.heldout()
 
     def score(
@@ -170,31 +174,37 @@ class Model:
         """The likelihood of a text, a list of texts, integer rows, or what `self.rows` returns.
 
         A string is always a text, never a path. With no data, the run's held-out split is scored.
-        `mask` marks the real tokens of padded integer rows. `rows` keeps only the first so many.
+        `mask` marks the real tokens of padded integer rows. `rows` takes a sample, by `seed`.
         """
+        given = ["steps"] * (steps is not None) + ["no_self_conditioning"] * (not self_conditioning)
+        refuse_idle(given, likelihood.idle(self.blueprint.objective, estimator), "--")
         estimate = functools.partial(
             likelihood.estimate,
             self.runner(batch_size),
+            tokenizer=self.tokenizer,
+            trained_on=self.checkpoint.trained_on(),
             estimator=estimator,
             steps=steps,
-            seed=seed,
+            seed=limits.check_seed(seed),
             self_conditioning=self_conditioning,
             identity=self.checkpoint.fingerprint,
         )
+        limits.check_count("The number of rows", rows)
         data = self.rows() if data is None else [data] if isinstance(data, str) else data
         require(len(data), "There is nothing to score: the list is empty.")
         if not isinstance(data, Rows) and all(isinstance(text, str) for text in data):
             require(
                 mask is None, "A mask is for integer rows. Texts are padded and masked for you."
             )
-            require(rows is None or rows > 0, f"The number of rows must be positive, not {rows}.")
-            length = self.blueprint.alphabet.length
-            windows = texts.Windows([str(text) for text in data[:rows]], self.tokenizer, length)
+            chosen = {int(i): str(data[i]) for i in conditions.choose_rows(len(data), rows, seed)}
+            windows = texts.Windows(chosen, self.tokenizer, self.blueprint.alphabet.length)
             figure = windows.by_text(estimate(windows.rows, names=windows.names))
         else:
             if not isinstance(data, Rows):
                 data = rows_from_array(data, mask)
             figure = estimate(data, count=rows)
+        for warning in figure.warnings:
+            log.warning(warning)
         dtype = {"dtype": self.blueprint.network.compute_dtype.name}
         return dataclasses.replace(
             figure, protocol=figure.protocol | self.checkpoint.origin | dtype
@@ -245,39 +255,56 @@ def train(
 
     `config` is `NAME[:OBJECTIVE]` or a file, and `overrides` has dotted keys such as `train.steps`.
     """
-    require(
-        isinstance(config, str) or not overrides,
-        "Overrides apply to a named config. Pass them to load_config.",
-    )
-    asked = load_config(config, overrides) if isinstance(config, str) else config
+    if isinstance(config, str):
+        return _train(*read_spec(config, overrides), workdir)
+    require(not overrides, "Overrides apply to a named config. Pass them to load_config.")
+    return _train(ConfigFile.of(config), {}, workdir)
+
+
+def _train(file: ConfigFile, overrides: dict[str, Any], path: str | os.PathLike) -> dict[str, Any]:
+    settled = resuming.settle(file, overrides, workdir := Workdir(path))
+    asked = settled.config
     mesh = sharding.make_mesh(asked.mesh)
     fitting.check_batch(asked, mesh.size)
     fit = functools.cache(functools.partial(fitting.fit, asked, mesh))
 
     def fit_early(classes: tuple[str, ...]) -> None:
         """A run that cannot start says so before its corpus is prepared."""
-        if not distributed.on_first(Workdir(workdir).steps):
+        if not distributed.on_first(workdir.steps):
             WeightsAndBiases.check(asked)
-            fit(planned_blueprint(asked, classes), asked.data.packing == "padded")
+            if asked.data.tokenizer != "chars":  # whose vocabulary is not known yet
+                fit(planned_blueprint(asked, classes), asked.data.packing == "padded")
 
-    corpus = open_corpus(asked.data, fit_early)
-    config = loop.resolve(asked, corpus, asked=overrides or {})
-    source = config.train.init_from
+    corpus = open_corpus(asked.data, fit_early, settled.data_keys)
+    source = asked.train.init_from
 
     def starting_weights(blueprint: Any) -> dict[str, np.ndarray]:
         return transfer.weights_for(blueprint, corpus.tokenizer, _read(source)) if source else {}
 
-    return loop.train(config, corpus, workdir, starting_weights, fit)
+    config = loop.resolve(asked, corpus)
+    return loop.train(config, settled.source, corpus, path, starting_weights, fit)
 
 
 def distill(
     checkpoint: str | os.PathLike,
     workdir: str | os.PathLike,
-    calls: int = 4,
+    calls: int | None = None,
     overrides: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Trains, or resumes, a student that samples in `calls` network calls. See `train`."""
-    source = Workdir(checkpoint)
+    """Trains, or resumes, a student that samples in `calls` network calls, by default 4."""
+    source, overrides = Workdir(checkpoint), dict(overrides or {})
     run = source.config() if source.is_run() else None
-    overrides = {"method.student_calls": calls, **(overrides or {})}
-    return train(distilling.student_config(_read(os.fspath(checkpoint)), run, overrides), workdir)
+    file = distilling.student_config(_read(os.fspath(checkpoint)), run)
+    require(
+        run or "data.path" in overrides or Workdir(workdir).steps(),
+        f"{checkpoint} is not a run's folder, so name the data to use, with --config.data.path.",
+    )
+    if calls is not None:
+        require(
+            "method.student_calls" not in overrides,
+            "--calls has no effect beside method.student_calls. Leave one out.",
+        )
+        overrides["method.student_calls"] = calls
+    if run and source.has_tokenizer() and "data.path" not in overrides:
+        overrides.setdefault("data.tokenizer", run.data.tokenizer)  # which ids alone would lose
+    return _train(file, overrides, workdir)

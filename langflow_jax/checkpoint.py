@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from langflow_jax.data import Rows, Tokenizer
+from langflow_jax.data import Rows, Sketch, Tokenizer
 from langflow_jax.objectives.blueprint import Blueprint
 
 
@@ -24,6 +24,9 @@ class Checkpoint:
     """For a figure's protocol: the `checkpoint`, which `weights`, and the `step` if known."""
     heldout: Callable[[], Rows] | None = None
     """Opens the held-out split of a run."""
+    reading: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The `data` settings with which its training text was read."""
+    trained_on: Callable[[], Sketch | None] = lambda: None
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -3,18 +3,19 @@
 import dataclasses
 import inspect
 import runpy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
 
-from langflow_jax import settings
+from langflow_jax import limits, settings
 from langflow_jax.data import DataConfig
 from langflow_jax.errors import UserError, require
 from langflow_jax.nn.dit import DiTConfig
 from langflow_jax.objectives import OBJECTIVES, objective_class
 from langflow_jax.objectives.base import Objective
+from langflow_jax.options import Idle, idle_if, refuse_idle
 from langflow_jax.sharding import MeshConfig
 
 
@@ -141,7 +142,7 @@ class Config:
             if key not in known:
                 raise settings.unknown_key(key, known)
         seed = settings.convert("seed", values.get("seed", 0), int)
-        require(0 <= seed < 2**32, f"seed must be from 0 to {2**32 - 1}, not {seed}.")
+        limits.check_seed(seed)
         typed: dict[str, Any] = {
             name: settings.from_dict(section, values.get(name, {}), name)
             for name, section in sections.items()
@@ -151,10 +152,44 @@ class Config:
     def to_dict(self) -> dict[str, Any]:
         return {"objective": self.method.name, **dataclasses.asdict(self)}
 
+    def idle(self) -> Idle:
+        """The keys that do nothing beside the others' values. The data's depend on its source."""
+        return {
+            **self.method.idle(),
+            **idle_if(not self.train.profile_from, "train.profile_steps", "without profile_from"),
+            **idle_if(not self.eval.tokens, "eval.draws", "with eval.tokens=0"),
+            **idle_if(not self.eval.samples, "eval.sample_steps", "with eval.samples=0"),
+        }
+
+
+class _Default(FieldReference):
+    """A value that this package chose, and that remembers whether a config file has set it."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value, object if value is None else None)
+        self.stated = False
+
+    def set(self, value: Any, type_safe: bool = True) -> None:
+        super().set(value, type_safe)
+        self.stated = True
+
+
+def _as_defaults(values: Mapping[str, Any]) -> ConfigDict:
+    wrap = {key: _as_defaults if isinstance(x, Mapping) else _Default for key, x in values.items()}
+    return ConfigDict({key: wrap[key](x) for key, x in values.items()}).lock()
+
+
+def _stated(config: ConfigDict, prefix: str = "") -> Iterator[str]:
+    for key, value in config.items(preserve_field_references=True):
+        if isinstance(value, ConfigDict):
+            yield from _stated(value, f"{prefix}{key}.")
+        elif not isinstance(value, _Default) or value.stated:
+            yield prefix + key
+
 
 def defaults(objective: str = "langflow") -> ConfigDict:
     """Every key with its default, for a config file to change. Setting an unknown one fails."""
-    return ConfigDict(Config.from_dict({"objective": objective}).to_dict()).lock()
+    return _as_defaults(Config.from_dict({"objective": objective}).to_dict())
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -190,17 +225,70 @@ def read_config(name: str, objective: str | None = None) -> ConfigDict:
         f"{path} does not let {objective!r} be chosen. Define get_config(objective='langflow') "
         "there, and start from langflow_jax.config.defaults(objective).",
     )
-    return config
+    return _as_defaults(config.to_dict()) if name in shipped else config
+
+
+@dataclasses.dataclass(frozen=True)
+class ConfigFile:
+    """What `--config` names, before any override."""
+
+    values: dict[str, Any]
+    name: str = ""
+    """That of a shipped config."""
+    stated: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """What a file of the user's own has set, by dotted key."""
+    by_hand: bool = True
+    """False where that is inferred, so that a value may have come from a shipped config."""
+
+    @classmethod
+    def read(cls, spec: str, objective: str | None = None) -> "ConfigFile":
+        """`NAME[:OBJECTIVE]` or `FILE[:OBJECTIVE]`."""
+        name, colon, suffix = spec.rpartition(":")
+        if not colon or (suffix not in OBJECTIVES and Path(spec).is_file()):
+            name, suffix = spec, ""
+        require(
+            not suffix or objective in (None, suffix),
+            f"The objective is given twice: {suffix} in {spec}, and objective={objective}. The "
+            "first would have no effect, so leave one out.",
+        )
+        config = read_config(name, objective or suffix or None)
+        values = Config.from_dict(config.to_dict()).to_dict()
+        flat, keys = settings.flatten(values), set(_stated(config)) - {"objective"}
+        stated = {key: value for key, value in flat.items() if key in keys}
+        return cls(values, name if name in shipped_configs() else "", stated)
+
+    @classmethod
+    def of(cls, config: Config) -> "ConfigFile":
+        """As a file that sets each key which is not at its default."""
+        usual = settings.flatten(defaults(config.method.name).to_dict())
+        flat = settings.flatten(config.to_dict())
+        stated = {key: x for key, x in flat.items() if x != usual[key]}
+        return cls(config.to_dict(), "", stated, by_hand=False)
+
+    def given(self, overrides: Mapping[str, Any]) -> list[str]:
+        """The keys that must have an effect.
+
+        A file serves several objectives, so of its keys only those about its own data count.
+        """
+        usual = settings.flatten({"data": dataclasses.asdict(DataConfig())})
+        own = [key for key, x in self.stated.items() if usual.get(key, x) != x]
+        own = [key for key in own if self.by_hand or key not in ("data.tokenizer", "data.length")]
+        return [key for key, x in overrides.items() if x != ""] + own * (
+            "data.path" not in overrides
+        )
+
+
+def read_spec(spec: str, overrides: Mapping[str, Any] | None) -> tuple[ConfigFile, dict[str, Any]]:
+    """The file, for the objective that the overrides may name, and the other overrides."""
+    overrides = dict(overrides or {})
+    return ConfigFile.read(spec, overrides.pop("objective", None)), overrides
 
 
 def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> Config:
     """The config `NAME[:OBJECTIVE]` or `FILE[:OBJECTIVE]`, with dotted keys overridden."""
-    overrides = dict(overrides or {})
-    name, colon, suffix = spec.rpartition(":")
-    if not colon or (suffix not in OBJECTIVES and Path(spec).is_file()):
-        name, suffix = spec, ""
-    objective = overrides.pop("objective", suffix) or None
-    return override(read_config(name, objective).to_dict(), overrides)
+    file, overrides = read_spec(spec, overrides)
+    refuse_idle(overrides, (config := override(file.values, overrides)).idle())
+    return config
 
 
 def override(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:

@@ -1,21 +1,24 @@
 """What `eval` does: each figure that was asked for, over data, step counts and checkpoints."""
 
+import collections
 import dataclasses
 import functools
+import itertools
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from langflow_jax import api, distributed, results
+from langflow_jax import api, distributed, limits, results
 from langflow_jax.data import ZERO_SHOT, Rows, Tokenizer, get_tokenizer, open_evaluation
 from langflow_jax.errors import UserError, require
 from langflow_jax.evaluation import generation, journal, sampling, scorer
 from langflow_jax.evaluation.reading import read_texts
 from langflow_jax.evaluation.sampling import Row
+from langflow_jax.options import IdleOption, idle_if, refuse_idle
 from langflow_jax.results import Result
 from langflow_jax.training.workdir import Workdir
 
@@ -24,6 +27,8 @@ log = logging.getLogger(__name__)
 METRICS = ("likelihood", "generation", "mauve")
 PUBLISHED_SAMPLES = 1024
 EXAMPLES = 3
+
+Opened = TypeVar("Opened")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +45,12 @@ class Request:
     data: Sequence[str] = ()
     """What `Model.rows` takes, or `zero-shot[:FOLDER]`. By default the run's held-out split."""
     reading: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """`field`, `document`, `packing` and `separator`, for the data and the samples."""
+    """Options of `Model.rows`, for the data and the samples."""
     estimator: str | None = None
     steps: Sequence[int | None] = ()
     """Solver intervals, or draws for each row. With generation alone, the same as `calls`."""
     rows: int | None = None
+    """The size of a sample of the rows, which `seed` chooses."""
     self_conditioning: bool = True
     samples: str | None = None
     """A file of samples made elsewhere, to judge instead of a model's own."""
@@ -83,9 +89,10 @@ class Request:
         require(self.checkpoint or self.samples, "Give --checkpoint, or --samples with a file.")
         for name in self.metrics:
             require(name in METRICS, f"Unknown metric {name!r}; choose from {', '.join(METRICS)}.")
-        for name in ("steps", "calls", "rows", "num"):
-            for value in np.ravel(getattr(self, name)):
-                require(value is None or value > 0, f"--{name} must be positive, not {value}.")
+        counts = {"steps": limits.STEPS, "calls": limits.STEPS, "rows": None, "num": limits.SAMPLES}
+        for name, limit in counts.items():
+            for value in np.ravel(getattr(self, name)).tolist():
+                limits.check_count(f"--{name}", value, limit)
         require(
             not (self.samples and self.likelihood),
             "--samples is for generation. For the likelihood of texts, use --texts or --data.",
@@ -98,19 +105,34 @@ class Request:
             self.scorer != "none" or "mauve" not in self.metrics,
             "MAUVE compares a scorer's features. Leave out --scorer none.",
         )
-        # An option that would do nothing is an error, not a surprise.
-        making = {"calls": self.calls} | dict.fromkeys(self.sampling, True)
-        judging = making | {"num": self.num, "scorer": self.scorer, "tokenizer": self.tokenizer}
-        scoring = {"estimator": self.estimator, "no-self-conditioning": not self.self_conditioning}
-        choosing = {"steps": self.steps, "step": self.step, "raw-weights": not self.averaged}
-        for idle, options, reason in (
-            (not self.generation, judging, "without --metrics generation"),
-            (not self.likelihood, scoring, "without --metrics likelihood"),
-            (self.samples, making | choosing, "on a file of samples"),
-            (not (self.data or self.samples), dict.fromkeys(self.reading, True), "without --data"),
-        ):
-            for name, given in options.items() if idle else ():
-                require(not given, f"--{name} has no effect {reason}. Leave it out.")
+        making = ["calls", *self.sampling]
+        given = {name: getattr(self, name) for name in ("calls", "num", "scorer", "tokenizer")}
+        given |= {name: getattr(self, name) for name in ("estimator", "steps", "step", "rows")}
+        given |= {
+            "no_self_conditioning": not self.self_conditioning,
+            "raw_weights": not self.averaged,
+        }
+        refuse_idle(
+            [*filter(given.get, given), *self.sampling, *self.reading],
+            {
+                **idle_if(
+                    self.samples, [*making, "steps", "step", "raw_weights"], "on a file of samples"
+                ),
+                **idle_if(
+                    not self.generation,
+                    [*making, "num", "scorer", "tokenizer"],
+                    "without --metrics generation",
+                ),
+                **idle_if(
+                    not self.likelihood,
+                    "estimator no_self_conditioning",
+                    "without --metrics likelihood",
+                ),
+                **idle_if(not self.likelihood and self.num, "rows", "beside --num"),
+                **idle_if(not (self.data or self.samples), self.reading, "without --data"),
+            },
+            "--",
+        )
 
 
 def _plain(value: Any) -> Any:
@@ -151,6 +173,8 @@ class _Evaluation:
     def __init__(self, request: Request) -> None:
         self.request, self.sources = request, list(expand(request.data))
         self.steps: Sequence[Any] = request.step or [None]
+        self.skipped: list[int] = []
+        self.unsuited: collections.Counter[str] = collections.Counter()
         if request.step:
             workdir = Workdir(request.checkpoint or "")
             saved = workdir.steps() if workdir.is_run() else []
@@ -172,16 +196,44 @@ class _Evaluation:
         r = self.request
         return api.load(r.checkpoint or "", step=step, averaged=r.averaged, dtype=r.dtype)
 
+    def _models(self) -> Iterator[api.Model]:
+        """A run that is still training may prune a checkpoint before its turn comes."""
+        for step in self.steps:
+            try:
+                with distributed.together():
+                    model = self._load(step)
+            except UserError:
+                workdir = Workdir(self.request.checkpoint or "")
+                if "all" not in self.request.step or step in distributed.on_first(workdir.steps):
+                    raise
+                log.warning("Skipping step %d, whose checkpoint the run has since removed.", step)
+                self.skipped.append(step)
+            else:
+                yield model
+        require(self.skipped != self.steps, "The run has removed all of those checkpoints. Retry.")
+
+    def _open(self, read: Callable[..., Opened]) -> Opened:
+        """Reads one source. An option need not suit it, provided that it suits another."""
+        options = dict(self.request.reading)
+        while True:
+            try:
+                return read(**options)
+            except IdleOption as error:
+                self.unsuited[error.name] += 1
+                if self.unsuited[error.name] == len(self.sources) + bool(self.request.samples):
+                    raise
+                del options[error.name]
+
     def _data(self, model: api.Model) -> list[Rows]:
         """The rows of each source. Of the sets that `zero-shot` stands for, one is enough."""
         data, failures = [], {}
         for source in self.sources:
             try:
                 with distributed.together():  # Every host must score the same sets.
-                    rows = model.rows(source, **self.request.reading)
+                    rows = self._open(functools.partial(model.rows, source))
                 data.append(rows)
             except UserError as error:
-                if source in self.request.data:
+                if source in self.request.data or isinstance(error, IdleOption):
                     raise
                 failures[source] = error
         if failures and not data:
@@ -195,7 +247,7 @@ class _Evaluation:
         if r.samples:
             yield self._file(r.samples)
             return
-        model = self._load(self.steps[0])
+        model = next(models := self._models())
         data = self._data(model)
         if not data and (r.likelihood or model.checkpoint.heldout):
             data = [model.rows()]
@@ -216,9 +268,8 @@ class _Evaluation:
             num = r.num or r.rows or PUBLISHED_SAMPLES
             judge = _Judge(r, self._scorer, tokenizer, real, num, samplers[0].length)
 
-        for number, step in enumerate(self.steps):
-            model = self._load(step) if number else model
-            at = f"step {step}, " if len(self.steps) > 1 else ""
+        for model in itertools.chain([model], models):  # noqa: B020
+            at = f"step {model.checkpoint.origin['step']}, " if len(self.steps) > 1 else ""
             for rows in data if r.likelihood else ():
                 for steps in r.steps or [None]:
                     count = min(r.rows or len(rows), len(rows))
@@ -243,8 +294,7 @@ class _Evaluation:
     def _file(self, path: str) -> Result:
         r = self.request
         require(len(self.sources) < 2, "Samples are compared with one --data, not several.")
-        reading = {key: r.reading[key] for key in ("field", "document") if key in r.reading}
-        texts = read_texts(path, r.num or r.rows, **reading)
+        texts = self._open(functools.partial(read_texts, path, r.num or r.rows))
         model = self._load(None) if r.checkpoint else None
         tokenizer = self._tokenizer(model) or (self._scorer and self._scorer.tokenizer)
         require(tokenizer, "Entropy counts tokens, so without a scorer it needs --tokenizer.")
@@ -254,8 +304,11 @@ class _Evaluation:
         # The scorer's tokenizer would make nonsense of ids that it did not produce.
         real = _heldout(model) if model and (model.tokenizer or r.tokenizer) else None
         if self.sources:
-            size = tokenizer.vocab_size
-            real = open_evaluation(self.sources[0], tokenizer, max(length, 3), size, **r.reading)
+            shape = max(length, 3), tokenizer.vocab_size
+            usual = model.checkpoint.reading if model else None
+            real = self._open(
+                functools.partial(open_evaluation, self.sources[0], tokenizer, *shape, usual)
+            )
         judge = _Judge(r, self._scorer, tokenizer, real, len(rows), length)
         return judge(rows, texts, {"file": path, "length": length, "retokenised": True})
 
@@ -292,14 +345,16 @@ class _Judge:
     length: int
 
     def __post_init__(self) -> None:
+        self.warnings = []
         if self.real is None:
             require("mauve" not in self.request.metrics, "MAUVE needs real text. Give --data.")
             log.warning("There is no real text to set the samples beside. Name some with --data.")
         elif self.real.length < self.length:
-            log.warning(
+            self.warnings.append(
                 f"The samples have {self.length:,} tokens and the real rows {self.real.length:,}. "
                 "Every figure depends on the length, so theirs cannot be compared."
             )
+            log.warning(self.warnings[0])
 
     @functools.cached_property
     def _real(self) -> generation.Quality:
@@ -317,8 +372,14 @@ class _Judge:
         protocol = (self.real.protocol if self.real else {}) | made
         protocol["tokenizer"] = self.tokenizer.name if self.tokenizer else "none"
         protocol["scorer"] = self.scorer.name if self.scorer else "none"
+        unknown = (
+            int(self.tokenizer.is_unknown(np.concatenate(rows)).sum()) if self.tokenizer else 0
+        )
         return result | {
             "real": self._real.to_dict() if self.real else None,
+            "unknown_tokens": unknown,
+            "warnings": self.warnings
+            + [f"{unknown:,} of the samples' tokens are unknown."] * bool(unknown),
             "examples": texts[:EXAMPLES],
             "protocol": protocol,
             "data_id": self.real.fingerprint if self.real else None,

@@ -38,7 +38,9 @@ def _cached(subject: str) -> epath.Path:
 
 def record(result: Result, subject: str, out: str | None = None) -> None:
     """Stores a figure about a checkpoint or a file of samples. It replaces only its own repeat."""
-    identity = [result.get(key) for key in ("protocol", "data_id", "rows", "samples")]
+    # Figures of format 1 may lack the training seed, and are still replaced by their repeats.
+    protocol = {key: x for key, x in result["protocol"].items() if key != "training_seed"}
+    identity = [protocol, *(result.get(key) for key in ("data_id", "rows", "samples"))]
     name = f"{result['metric']}-{_digest([identity, 'mauve' in result])}.json"
     home = out or (subject if Workdir(subject).is_run() else None)
     for folder in [Workdir(home).evaluations, _cached(subject)] if home else [_cached(subject)]:

@@ -7,6 +7,7 @@ import typing
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
+from langflow_jax import limits
 from langflow_jax.errors import UserError, require
 
 Settings = TypeVar("Settings")
@@ -43,7 +44,7 @@ def convert(key: str, value: Any, annotation: Any) -> Any:
                 return number
             if number.is_integer():
                 return int(value) if str(value).isdigit() else int(number)
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError, OverflowError):
         pass
     raise UserError(f"{key} must be {_KINDS[kind]}, not {value!r}.")
 
@@ -56,7 +57,12 @@ def from_dict(cls: type[Settings], values: Mapping[str, Any], section: str) -> S
     for key in values:
         if key not in types:
             raise unknown_key(f"{section}.{key}", (f"{section}.{name}" for name in types))
-    return cls(**{key: convert(f"{section}.{key}", x, hints[key]) for key, x in values.items()})
+    typed = {key: convert(f"{section}.{key}", x, hints[key]) for key, x in values.items()}
+    for key, value in typed.items():
+        if hints[key] is int and value > 0:
+            name = f"{section}.{key}"
+            limits.check_count(name, value, limits.KEYS.get(name, limits.WHOLE_NUMBER))
+    return cls(**typed)
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,9 @@ log = logging.getLogger(__name__)
 
 # Reading this many bytes takes well under a second, so such files are checked by content.
 CHEAP_TO_HASH = 1 << 27
+
+UNFINISHED = "unfinished.json"
+"""Marks a folder that `prepare` or `export` has begun, and says for which `job`."""
 
 # gcsfs would remember a folder's listing for ever, and so miss what other hosts write there.
 fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
@@ -127,17 +130,24 @@ def brief(error: BaseException) -> str:
     return text if len(text) < 400 else f"{text[:150]} … {text[-200:]}"
 
 
-def write_text(path: epath.Path, text: str) -> None:
+def write_bytes(path: epath.Path, content: bytes) -> None:
     """Replaces a file in one move, so that a reader or a crash never sees half of it."""
     if is_remote(path):  # an object appears whole or not at all
-        path.write_bytes(text.encode())
+        path.write_bytes(content)
         return
     draft = path.with_name(f".{path.name}.draft")
-    with draft.open("wb") as file:
-        file.write(text.encode())
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: epath.Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="backslashreplace"))  # a path in it need not be UTF-8
 
 
 def write_json(path: epath.Path, record: dict[str, Any]) -> None:
@@ -148,10 +158,29 @@ def read_json(path: epath.Path) -> dict[str, Any]:
     """The object in a JSON file."""
     try:
         record = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"Cannot read {path} as JSON: {error}. Restore the file.") from error
     require(isinstance(record, dict), f"{path} does not hold a JSON object. Restore the file.")
     return record
+
+
+def our_record(path: epath.Path, *keys: str) -> dict[str, Any] | None:
+    """The JSON object there, if it has these keys. A file's name alone proves nothing."""
+    try:
+        record = read_json(path) if path.exists() else {}
+    except UserError:
+        return None
+    return record if all(key in record for key in keys) else None
+
+
+def require_empty(folder: epath.Path, ours: Collection[str] = ()) -> None:
+    """Refuses a file, and a folder with anything but these files and what a kill leaves of them."""
+    names = [child.name for child in children(folder)] if folder.is_dir() else []
+    known = {*ours, *(f".{name}.draft" for name in (UNFINISHED, *ours))}
+    require(
+        (folder.is_dir() or not folder.exists()) and known.issuperset(names),
+        f"{folder} already exists and is not an empty folder. Choose a new one.",
+    )
 
 
 def check_version(record: dict[str, Any], path: epath.Path, version: int) -> dict[str, Any]:

@@ -42,6 +42,15 @@ def test_overrides_are_parsed_by_the_keys_type():
         ("owt", {"optimizer.rate": "nan"}, "finite"),
         ("owt", {"train.batch_size": 0}, "train.batch_size must be positive"),
         ("owt", {"model.heads": 7}, "multiple"),
+        ("owt", {"model.width": 1_000_008}, "model.width is 1,000,008, over the limit"),
+        ("owt", {"train.steps": "1e12"}, "over the limit"),
+        ("owt", {"train.steps": "9" * 400}, "whole number"),
+        ("owt:mdlm", {"objective": "ar"}, "given twice"),
+        ("owt:mdlm", {"optimizer.schedule_rate": 1}, "schedule_rate has no effect"),
+        ("owt", {"optimizer.schedule_rate": 1, "method.schedule": "fixed"}, "has no effect"),
+        ("owt", {"method.loc": 1, "method.schedule": "uniform"}, "loc has no effect"),
+        ("quickstart:duo", {"method.gamma_low": -5}, "without a curriculum"),
+        ("owt", {"train.profile_steps": 2}, "profile_steps has no effect"),
     ],
 )
 def test_a_mistake_names_its_cause(spec, overrides, cause):

@@ -79,7 +79,7 @@ def test_copying_and_preparing_are_progress(beats, tmp_path):
     storage.copy(tmp_path / "large", tmp_path / "copy")
     assert (len(beats), (tmp_path / "copy").read_bytes() == content) == (2, True)
     (tmp_path / "a.txt").write_text("".join(f"Line {n}.\n" for n in range(200)))
-    prepare([str(tmp_path / "a.txt")], DataConfig(), tmp_path / "out")
+    prepare([str(tmp_path / "a.txt")], DataConfig(document="line"), tmp_path / "out")
     assert len(beats) == 202
 
 
@@ -92,7 +92,7 @@ def test_each_file_from_the_hub_is_progress(beats, tmp_path, monkeypatch):
     monkeypatch.setattr(
         huggingface_hub, "hf_hub_download", lambda *_, **__: seen.append(len(beats)) or part
     )
-    assert sources.open_source("hf:a/b", "text", "line").count() == 6
+    assert sources.open_source("hf:a/b", DataConfig()).count() == 6
     assert len(set(seen)) == 3
 
 
@@ -103,8 +103,8 @@ def test_records_that_are_only_counted_skipped_or_labelled_are_progress(beats, t
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file)
     else:
         file.write_text("".join(f"{json.dumps(record)}\n" for record in records))
-    source = sources.open_source(str(file), "text", "line")
-    for work in (lambda: list(source.read()), lambda: labels.by_class(source, "kind")):
+    source = sources.open_source(str(file), config := DataConfig(label="kind"))
+    for work in (lambda: list(source.read()), lambda: labels.by_class(source, config)):
         beats.clear()
         work()
         assert len(beats) >= 50

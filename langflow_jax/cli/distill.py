@@ -9,9 +9,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--checkpoint", required=True, metavar="M", help="the teacher")
     add("--workdir", required=True, metavar="DIR", help="the student's run folder")
-    add(
-        "--calls", type=int, default=4, metavar="N", help="the student's network calls (default: 4)"
-    )
+    add("--calls", type=int, metavar="N", help="the student's network calls (default: 4)")
     parser.epilog = "The teacher's config is the start. Change any key with --config.KEY=VALUE."
     parser.set_defaults(overrides=[])
 

@@ -3,7 +3,7 @@
 import argparse
 
 from langflow_jax.cli import options
-from langflow_jax.errors import require
+from langflow_jax.options import idle_if, refuse_idle
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,9 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    require(
-        args.towards is None or args.strength is None, "--strength has no effect with --towards."
-    )
+    idle = idle_if(args.towards is not None, "strength", "with --towards")
+    refuse_idle(options.chosen(args, "strength"), idle, "--")
     model, how = (
         options.load_model(args),
         options.chosen(args, "num", "steps", "seed", "batch_size"),

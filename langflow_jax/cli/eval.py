@@ -6,8 +6,9 @@ from typing import Any
 
 from langflow_jax.cli import options
 from langflow_jax.errors import require
+from langflow_jax.options import idle_if, refuse_idle
 
-READING = ("field", "document", "packing", "separator")
+READING = (*options.READING, "packing", "separator")
 SWEEPS = ("step", "data", "steps", "calls")
 
 
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="DIR", help="record the figures there (default: in the run, or the cache)")
     options.add_running(parser)
 
-    add = parser.add_argument_group("data").add_argument
+    add = parser.add_argument_group("data", "Text is by default read as in training.").add_argument
     add(
         "--data",
         nargs="+",
@@ -48,10 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--text", action="append", metavar="TEXT", help="score this text by itself; may repeat")
     add("--texts", metavar="FILE", help="score each document of a file by itself")
-    add("--rows", type=int, metavar="N", help="use only the first N rows or texts")
-    add("--field", help="the key or column that holds the text (default: text)")
-    add("--document", help="in plain text: line (the default), paragraph or file")
-    add("--packing", help="wrapped (the default), unwrapped or padded")
+    add("--rows", type=int, metavar="N", help="use a sample of N rows or texts, chosen by --seed")
+    options.add_reading(add)
+    add("--packing", help="wrapped, unwrapped or padded")
     add("--separator", action=argparse.BooleanOptionalAction, help="put EOS after each document")
 
     add = parser.add_argument_group("likelihood").add_argument
@@ -95,6 +95,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         likelihood, generation = results
         merged = {"metric": "likelihood,generation", "generation_protocol": generation["protocol"]}
+        merged["warnings"] = likelihood["warnings"] + generation["warnings"]
         options.say(generation | likelihood | merged)
     require(
         not missing,
@@ -105,8 +106,9 @@ def run(args: argparse.Namespace) -> None:
 
 def _score_texts(args: argparse.Namespace) -> None:
     idle = ["data", "samples", "calls", "num", "scorer", "tokenizer", "out", *options.SAMPLING]
-    for name in options.chosen(args, *idle, *READING[2 * bool(args.texts) :]):
-        require(False, f"--{name} has no effect on texts that are scored by themselves.")
+    idle += ["packing", "separator", *(() if args.texts else options.READING)]
+    reason = "on texts that are scored by themselves"
+    refuse_idle(options.chosen(args, *idle), idle_if(True, idle, reason), "--")
     require(args.checkpoint, "Give --checkpoint, the model that scores the texts.")
     require(not (args.text and args.texts), "Give --text or --texts, not both.")
     require(args.metrics in (None, ["likelihood"]), "To judge texts as samples, use --samples.")
@@ -117,7 +119,7 @@ def _score_texts(args: argparse.Namespace) -> None:
     from langflow_jax.evaluation.reading import read_texts
     from langflow_jax.report import terminal
 
-    texts = args.text or read_texts(args.texts, args.rows, **options.chosen(args, *READING))
+    texts = args.text or read_texts(args.texts, **options.chosen(args, *READING))
     how = options.chosen(args, "estimator", "steps", "rows", "seed", "batch_size")
     model = options.load_model(args)
     figure = model.score(texts, self_conditioning=not args.no_self_conditioning, **how)

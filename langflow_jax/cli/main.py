@@ -6,9 +6,10 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from langflow_jax import cache
-from langflow_jax.cli import job
+from langflow_jax.cli import job, options
 from langflow_jax.errors import UserError
 
 COMMANDS = (
@@ -25,6 +26,16 @@ COMMANDS = (
 )
 
 
+class _Once(argparse.Action):
+    """Of two values for one option, argparse would drop the first without a word."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: str | None = None) -> None:
+        given = vars(namespace).setdefault("given", {})
+        if given.setdefault(self.dest, values) != values:
+            parser.exit(2, f"{parser.prog}: {options.twice(self.option_strings[0])}\n")
+        setattr(namespace, self.dest, values)
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="langflow-jax",
@@ -35,6 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
         module = importlib.import_module(f"langflow_jax.cli.{name}")
         summary = (module.__doc__ or "").splitlines()[0]
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.register("action", None, _Once)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser
@@ -73,5 +85,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:
         parser.exit(2, f"langflow-jax {args.command}: {error}\n")
+    except MemoryError:
+        parser.exit(2, f"langflow-jax {args.command}: this machine ran out of memory.\n")
     except KeyboardInterrupt:
         parser.exit(130, "Interrupted.\n")

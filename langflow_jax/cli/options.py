@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from langflow_jax.errors import require
@@ -10,6 +10,7 @@ from langflow_jax.errors import require
 if TYPE_CHECKING:
     from langflow_jax.api import Model, Sample
 
+READING = ("format", "field", "document", "delimiter")
 SAMPLING = (
     "sampler",
     "length",
@@ -34,13 +35,25 @@ def add_config(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(overrides=[])
 
 
+def twice(flag: str) -> str:
+    return f"{flag} is given more than once, and only the last would have an effect. Give it once."
+
+
+def add_reading(add: Callable[..., Any]) -> None:
+    add("--format", help="where file names do not tell, such as text, json, csv or parquet")
+    add("--field", help="the key or column that holds the text (default: text)")
+    add("--document", help="in plain text: file (the default), paragraph or line")
+    add("--delimiter", metavar="TEXT", help="what stands between documents, such as <|endoftext|>")
+
+
 def overrides(args: argparse.Namespace) -> dict[str, str]:
     """The `--config.KEY=VALUE` and `--config.KEY VALUE` arguments."""
     found, words = {}, iter(args.overrides)
     for word in words:
         require(word.startswith("--config."), f"Unknown argument {word!r}. Use --config.KEY=VALUE.")
         key, equals, value = word.removeprefix("--config.").partition("=")
-        found[key] = value if equals else next(words, "--")
+        value = value if equals else next(words, "--")
+        require(found.setdefault(key, value) == value, twice(f"--config.{key}"))
         require(equals or not found[key].startswith("--"), f"{word} needs a value: {word}=VALUE.")
     return found
 

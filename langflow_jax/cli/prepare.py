@@ -4,6 +4,8 @@ import argparse
 import json
 import os
 
+from langflow_jax.cli import options
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -19,11 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tokenizer",
         required=True,
         metavar="T",
-        help="bytes, text8, a Hub name, a tokenizer.json, a .model file, or sentencepiece:SIZE",
+        help="bytes, chars, text8, a Hub name, a tokenizer.json, a .model or sentencepiece:SIZE",
     )
     add("--out", required=True, metavar="DIR", help="a new folder, or an unfinished one to resume")
-    add("--field", help="the key or column that holds the text (default: text)")
-    add("--document", help="in plain text: line (the default), paragraph or file")
+    options.add_reading(add)
     heldout = parser.add_mutually_exclusive_group().add_argument
     heldout(
         "--heldout-share", type=float, metavar="X", help="the share to hold out (default: 0.05)"
@@ -50,8 +51,8 @@ def run(args: argparse.Namespace) -> None:
 def _prepare(args: argparse.Namespace) -> None:
     from langflow_jax import data
 
-    keys = ("tokenizer", "field", "document", "heldout_share", "heldout_path", "separator")
-    given = {key: getattr(args, key) for key in keys if getattr(args, key) is not None}
+    keys = ("tokenizer", *options.READING, "heldout_share", "heldout_path", "separator")
+    given = options.chosen(args, *keys)
     if args.evaluation_only:
         given.setdefault("separator", data.scored_with_separator(args.input[0]))
     prepared = data.prepare(
@@ -60,6 +61,7 @@ def _prepare(args: argparse.Namespace) -> None:
         args.out,
         workers=args.workers,
         evaluation_only=args.evaluation_only,
+        asked=given,
     )
     if args.json:
         print(json.dumps(prepared.manifest))
@@ -67,4 +69,5 @@ def _prepare(args: argparse.Namespace) -> None:
     tokenizer = prepared.manifest["tokenizer"]
     print(f"{args.out}: {tokenizer['name']}, vocabulary of {tokenizer['vocab_size']:,}")
     for split, counts in prepared.manifest["splits"].items():
-        print(f"{split}: {counts['tokens']:,} tokens in {counts['documents']:,} documents")
+        named = "" if counts["name"] in (split, "all") else f" ({options.one_line(counts['name'])})"
+        print(f"{split}: {counts['tokens']:,} tokens in {counts['documents']:,} documents{named}")

@@ -19,6 +19,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def summary(record: dict[str, Any], workdir: str) -> str:
+    from langflow_jax.evaluation import conditions
+
     lines = [f"{workdir} is trained to step {record['step']:,}."]
     if "heldout/nll" in record:
         names = record["heldout/estimator"], record["heldout/kind"]
@@ -29,6 +31,8 @@ def summary(record: dict[str, Any], workdir: str) -> str:
             f"  {'unigram baseline':<22}{record['heldout/unigram']:.3f}",
             f"  {'bigram baseline':<22}{record['heldout/bigram']:.3f}",
         ]
+        figure = {key.removeprefix("heldout/"): x for key, x in record.items() if "/" in key}
+        lines += [f"  {warning}" for warning in conditions.warnings(figure)]
     if "samples" in record:
         lines += ["\nSamples:", *(f"  {options.one_line(text)}" for text in record["samples"])]
     return "\n".join(lines)

@@ -1,11 +1,13 @@
 """From text to batches on the device.
 
-sources, recipes → splitting → preparation → (a prepared folder) → packing → rows → loader
+listing, readers → sources, recipes → gathering, splitting → preparation → (a prepared
+folder) → packing → rows → loader
 """
 
 from langflow_jax.data.config import DataConfig
 from langflow_jax.data.corpus import Corpus, open_corpus, open_evaluation, prepare
 from langflow_jax.data.loader import train_batches
+from langflow_jax.data.overlap import Sketch
 from langflow_jax.data.recipes import ZERO_SHOT, scored_with_separator
 from langflow_jax.data.rows import Rows, load_rows, rows_from_array
 from langflow_jax.data.tokenizer import Tokenizer
@@ -16,6 +18,7 @@ __all__ = [
     "Corpus",
     "DataConfig",
     "Rows",
+    "Sketch",
     "Tokenizer",
     "get_tokenizer",
     "load_rows",

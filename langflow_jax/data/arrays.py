@@ -1,70 +1,172 @@
-"""Rows that are already integers, in a .npy file."""
+"""Ids that are tokenised already: rows in a .npy, or one stream in a .npy or a .bin."""
 
 import dataclasses
 import hashlib
-import logging
 
 import numpy as np
+from etils import epath
+from jaxtyping import Bool, UInt64
 
 from langflow_jax import storage
-from langflow_jax.data.rows import Rows, Tokens, chunks, map_array, rows_from_array
-from langflow_jax.errors import UserError
+from langflow_jax.data import revision_1
+from langflow_jax.data.config import DataConfig
+from langflow_jax.data.formats import ARRAYS, format_of
+from langflow_jax.data.overlap import span_hashes
+from langflow_jax.data.recipes import find_recipe
+from langflow_jax.data.rows import Batch, Indices, Rows, map_array, rows_from_array, share_label
+from langflow_jax.data.sources import is_files
+from langflow_jax.data.tokenizer import Ids
+from langflow_jax.errors import UserError, require
 
-log = logging.getLogger(__name__)
+STRETCH = 1024
+"""Tokens of a stream that fall on one side."""
+LONG, COPIES = 32, 16
+"""So many copies of a row of at least that length are taken for duplicates, and not for chance."""
+_LLM_C = (20240520, 20240801)
+"""The first word of the 1,024 bytes that llm.c puts before ids of 16 and of 32 bits."""
 
 
-def is_array(source: str) -> bool:
-    return source.lower().endswith(".npy")
+def find_arrays(source: str, config: DataConfig) -> dict[str, str]:
+    """Each split's file: an array is `all`, and a folder may have `train.bin` and `val.bin`."""
+    if find_recipe(source) or not is_files(source):
+        return {}
+    if not (path := storage.as_path(source)).is_dir():
+        return {"all": source} if format_of(source, config) in ARRAYS else {}
+    names = {"train": "train", "val": "validation", "valid": "validation", "test": "test"}
+    files = ((split, path / f"{x}.{end}") for x, split in names.items() for end in ("bin", "npy"))
+    found = {split: str(file) for split, file in files if file.exists()}
+    return found if "train" in found else {}
 
 
-def open_array(source: str, vocab_size: int) -> tuple[Rows, int]:
+def is_stream(config: DataConfig) -> bool:
+    files = find_arrays(config.path, config)
+    return bool(files) and _map(files.get("all") or files["train"], config).ndim == 1
+
+
+def open_array(source: str, config: DataConfig, vocab_size: int) -> tuple[Rows, int]:
     """All the rows, and their vocabulary: `vocab_size`, or the largest id + 1 if that is 0."""
-    tokens = map_array(storage.as_path(source))
+    tokens = _map(source, config)
+    if flat := tokens.ndim == 1:
+        require(len(tokens) >= config.length, _too_few(source, len(tokens), config.length))
+        tokens = tokens[: len(tokens) - len(tokens) % config.length].reshape(-1, config.length)
     rows, largest = rows_from_array(tokens, name=source), int(tokens.max())
     if vocab_size and largest >= vocab_size:
         raise UserError(
-            f"{source} holds the id {largest}, outside the vocabulary of {vocab_size}. Use rows "
+            f"{source} holds the id {largest}, outside the vocabulary of {vocab_size}. Use ids "
             "made with the model's tokenizer, or train with a larger data.vocab_size."
         )
+    if flat:
+        rows = dataclasses.replace(rows, protocol=rows.protocol | {"packing": "unwrapped"})
     return rows, vocab_size or largest + 1
 
 
-def split_rows(rows: Rows, share: float) -> tuple[Rows, Rows]:
-    """Holds out the last rows, apart from those that also stand among the earlier ones."""
-    name = rows.protocol["data"]
-    if len(rows) < 2:
-        raise UserError(f"{name} has one row, and training needs another to hold out.")
-    boundary = len(rows) - min(max(round(share * len(rows)), 1), len(rows) - 1)
-    earlier, later = np.arange(boundary), np.arange(boundary, len(rows))
-    hashes = np.concatenate(
-        [_hashes(rows.read(np.r_[c])[0]) for c in chunks(len(rows), rows.length)]
+def _too_few(what: str, tokens: int, length: int) -> str:
+    return f"{what} has {tokens:,} tokens, too few for one row of {length}. Lower data.length."
+
+
+def _map(source: str, config: DataConfig) -> np.ndarray:
+    path: epath.Path = storage.as_path(source)
+    if (kind := format_of(source, config)) == "npy":
+        return map_array(path)
+    require(path.exists() and path.stat().length, f"{path} is empty or missing. Check the path.")
+    raw: np.ndarray = np.memmap(storage.on_disk(path), np.uint8, "r")
+    require(
+        raw[:4].tobytes() not in (b"PK\3\4", b"\x93NUM"),
+        f"{path} is a zip archive or a .npy, and not plain ids. Write them with tofile().",
     )
-    repeated = np.isin(hashes[later], hashes[earlier])
-    split = f"last {len(later)} rows"
-    if repeated.all():
-        # A toy distribution can have fewer outcomes than the file has rows.
-        log.warning(f"Each of the {split} of {name}, which are held out, is a training row too.")
-        split += ", all also in training"
-    elif repeated.any():
-        log.warning(
-            f"{repeated.sum()} of the {split} of {name} repeat training rows and are unused. If "
-            "common rows are meant to recur, name a held-out file with data.heldout_path."
+    if (magic := int.from_bytes(raw[:4].tobytes(), "little")) in _LLM_C:
+        raw, kind = raw[1024:], ("uint16", "uint32")[_LLM_C.index(magic)]
+    dtype = np.dtype(kind).newbyteorder("<")
+    require(len(raw) % dtype.itemsize == 0, f"{path} does not hold a whole number of {kind} ids.")
+    ids = np.asarray(raw).view(dtype)
+    # Read at half their width, ids alternate with their upper halves, which are next to nothing.
+    lower, upper = ids[: 1 << 16 : 2].max(initial=0), ids[1 : 1 << 16 : 2].max(initial=0)
+    require(
+        upper > lower >> 12 or not lower,
+        f"{path} seems to hold ids wider than {kind}. Set data.format=uint32, or use numpy.save.",
+    )
+    return ids
+
+
+def split(rows: Rows, config: DataConfig) -> tuple[Rows, Rows]:
+    """The training rows and the held-out ones."""
+    name, share = rows.protocol["data"], config.heldout_share
+    require(len(rows) > 1, f"{name} has one row, and training needs another to hold out.")
+    if rows.protocol["packing"] == "unwrapped":
+        return _split_stream(rows, _map(config.path, config), share)
+    if config.revision == 1:
+        sides = revision_1.split_rows(rows, share)
+        marks: list = [[int(side[0]), len(side)] for side in sides]
+    else:
+        held = _low(_row_hashes(rows), share)
+        sides, marks = (np.flatnonzero(~held), np.flatnonzero(held)), [[x, share] for x in "th"]
+    labels = "train", share_label(len(sides[1]) / len(rows))
+
+    def subset(chosen: Indices, mark: list, label: str) -> Rows:
+        return dataclasses.replace(
+            rows,
+            count=len(chosen),
+            take=lambda indices: rows.take(chosen[indices]),
+            fingerprint=storage.digest([rows.fingerprint, *mark]),
+            protocol=rows.protocol | {"split": label},
         )
-        split += f", less {repeated.sum()} also in training"
-        later = later[~repeated]
-    return _subset(rows, earlier, f"first {boundary} rows"), _subset(rows, later, split)
+
+    train, heldout = map(subset, sides, marks, labels)
+    return train, heldout
 
 
-def _hashes(tokens: Tokens) -> np.ndarray:
-    digests = (hashlib.sha256(row.tobytes()).digest()[:8] for row in tokens)
-    return np.frombuffer(b"".join(digests), np.uint64)
+def _row_hashes(rows: Rows) -> UInt64[np.ndarray, " rows"]:
+    """Of each row and its number among its copies.
+
+    Rows from a small distribution recur by chance. If all copies fell on one side, the held-out
+    rows would be those that training never sees, and their figure would be biased.
+    """
+
+    def of(tokens: np.ndarray) -> np.ndarray:
+        starts = np.arange(len(tokens)) * rows.length
+        return span_hashes(tokens.ravel(), starts, starts + rows.length)
+
+    hashes = np.concatenate([of(tokens) for tokens, _ in rows.batches()])
+    ranked = hashes[order := np.argsort(hashes, kind="stable")]
+    copy = np.arange(len(ranked)) - np.searchsorted(ranked, ranked)
+    hashes[order] += np.where(copy < COPIES * (rows.length >= LONG), 0, copy).astype(np.uint64)
+    for odd in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):  # SplitMix64's constants
+        hashes = (hashes ^ hashes >> np.uint64(30)) * np.uint64(odd)
+    return hashes
 
 
-def _subset(rows: Rows, chosen: np.ndarray, split: str) -> Rows:
-    return dataclasses.replace(
-        rows,
-        count=len(chosen),
-        take=lambda indices: rows.take(chosen[indices]),
-        fingerprint=storage.digest([rows.fingerprint, int(chosen[0]), len(chosen)]),
-        protocol=rows.protocol | {"split": split},
+def _low(hashes: UInt64[np.ndarray, " n"], share: float) -> Bool[np.ndarray, " n"]:
+    """Those in the lowest `share` of the range. Among very few, each side still gets one."""
+    require(
+        hashes.min() < hashes.max(),
+        "There are too few distinct ids to hold some out. Add more, or set data.heldout_path.",
+    )
+    return (hashes <= max(np.uint64(share * 2.0**64), hashes.min())) & (hashes < hashes.max())
+
+
+def _split_stream(rows: Rows, stream: Ids, share: float) -> tuple[Rows, Rows]:
+    """Whole stretches go by their hash. Each side's are then joined, and cut into rows."""
+    size = STRETCH if len(stream) >= 2 * STRETCH else rows.length
+    stretches = stream[: len(stream) - len(stream) % size].reshape(-1, size)
+    digests = (hashlib.sha256(each.astype("<u4").data).digest()[:8] for each in stretches)
+    held = _low(np.frombuffer(b"".join(digests), ">u8"), share)
+
+    def side(chosen: Indices, label: str) -> Rows:
+        tokens, what = len(chosen) * size, f"The split '{label}' of {rows.protocol['data']}"
+        require(tokens >= rows.length, _too_few(what, tokens, rows.length))
+
+        def take(indices: Indices) -> Batch:
+            which, place = np.divmod(indices[:, None] * rows.length + np.arange(rows.length), size)
+            return stretches[chosen[which], place], None
+
+        return dataclasses.replace(
+            rows,
+            count=tokens // rows.length,
+            take=take,
+            fingerprint=storage.digest([rows.fingerprint, label, share]),
+            protocol=rows.protocol | {"split": label},
+        )
+
+    return side(np.flatnonzero(~held), "train"), side(
+        np.flatnonzero(held), share_label(held.mean())
     )

@@ -1,29 +1,35 @@
-"""The ways in: open a corpus to train on, open rows to score, or prepare a folder."""
+"""The ways in: open a corpus to train on, open rows to score, or prepare a folder.
+
+Each takes `asked`, the settings that the user gave, and refuses those that the source would ignore.
+"""
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from etils import epath
 
-from langflow_jax import storage
+from langflow_jax import limits, storage
 from langflow_jax.data import arrays, labels, sources
-from langflow_jax.data.config import DataConfig
-from langflow_jax.data.preparation import write_corpus
+from langflow_jax.data.config import READING, DataConfig
+from langflow_jax.data.gathering import gather
+from langflow_jax.data.preparation import begun_job, write_corpus
 from langflow_jax.data.prepared import Prepared, is_prepared
-from langflow_jax.data.readers import Part
-from langflow_jax.data.recipes import find_recipe, recipe_text, scored_with_separator
+from langflow_jax.data.recipes import find_recipe, scored_with_separator
 from langflow_jax.data.rows import Rows
-from langflow_jax.data.splitting import HELDOUT, TRAIN, Text, all_to, hold_out
+from langflow_jax.data.splitting import HELDOUT, TRAIN
 from langflow_jax.data.tokenizer import Tokenizer
-from langflow_jax.data.tokenizer_names import get_tokenizer, size_to_train
-from langflow_jax.errors import UserError
+from langflow_jax.data.tokenizer_names import comes_from_corpus, get_tokenizer
+from langflow_jax.errors import UserError, require
+from langflow_jax.options import idle_if, refuse_idle
 
 Notice = Callable[[tuple[str, ...]], None]
 """Is told the corpus's classes, if it has labels."""
+Asked = Collection[str] | None
+"""By default, the settings that are not at their defaults."""
 
-_ABOUT_RAW_TEXT = ("field", "label", "document", "heldout_share", "heldout_path")
+_SETTINGS = [field.name for field in dataclasses.fields(DataConfig)]
+_OF_TEXT = {"path", "tokenizer", "length", "packing", "separator", "revision"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +42,10 @@ class Corpus:
     vocab_size: int
     classes: tuple[str, ...] = ()
     """The values of `data.label`, in the order of their numbers."""
+    reading: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The settings that would make rows like these of other text."""
+    given_heldout: bool = False
+    """Whether the user chose the held-out text, and not a hash or a published protocol."""
 
     @property
     def length(self) -> int:
@@ -48,63 +58,82 @@ class Corpus:
         return storage.digest([*splits, self.vocab_size, *self.classes])
 
 
-def open_corpus(config: DataConfig, before_reading: Notice = lambda classes: None) -> Corpus:
+def open_corpus(
+    config: DataConfig, before_reading: Notice = lambda classes: None, asked: Asked = None
+) -> Corpus:
     """Raw text is prepared into the cache, once; a prepared folder brings its own tokenizer.
 
     That can take hours, so `before_reading` is called first, once the text has been found.
     """
-    if arrays.is_array(config.path):
-        return _array_corpus(config)
+    asked = _asked(config, asked)
+    if files := arrays.find_arrays(config.path, config):
+        return _array_corpus(files, config, asked)
     if prepared := _prepared(config.path):
-        _refuse(config, "a prepared folder", *_ABOUT_RAW_TEXT)
-        if prepared.manifest["protocol"]["separator"]:
-            _refuse(config, "a folder prepared with separators", "separator")
+        _only(asked, _OF_TEXT - {"revision"}, "a prepared folder", config)
+        _require_as_prepared(prepared, config, asked)
     elif config.label and not find_recipe(config.path):
-        return _labelled_corpus(config, before_reading)
+        return _labelled_corpus(config, before_reading, asked)
     else:
-        prepared = prepare([config.path], config, before_reading=before_reading)
-    tokenizer = prepared.tokenizer
-    if config.vocab_size not in (0, tokenizer.vocab_size):
-        raise UserError(
-            f"data.vocab_size is {config.vocab_size}, but {tokenizer.name} has "
-            f"{tokenizer.vocab_size} tokens. Leave it at 0: it is for .npy rows."
-        )
+        prepared = prepare([config.path], config, before_reading=before_reading, asked=asked)
     train, heldout = (prepared.rows(s, config.length, config.packing) for s in (TRAIN, HELDOUT))
-    return Corpus(train, heldout, tokenizer, tokenizer.vocab_size)
+    return _corpus(train, heldout, prepared, config)
+
+
+def _corpus(
+    train: Rows, heldout: Rows, prepared: Prepared, config: DataConfig, classes: Iterable[str] = ()
+) -> Corpus:
+    tokenizer, manifest = prepared.tokenizer, prepared.manifest
+    published = "source" in manifest["protocol"]
+    reading = manifest.get("reading", {} if published else {"document": "line"})
+    reading = reading | {"separator": manifest["protocol"]["separator"], "packing": config.packing}
+    given = not published and not str(heldout.protocol["split"]).startswith("held-out ")
+    return Corpus(train, heldout, tokenizer, tokenizer.vocab_size, tuple(classes), reading, given)
 
 
 def open_evaluation(
-    source: str, tokenizer: Tokenizer | None, length: int, vocab_size: int, **options: Any
+    source: str,
+    tokenizer: Tokenizer | None,
+    length: int,
+    vocab_size: int,
+    usual: Mapping[str, Any] | None = None,
+    **options: Any,
 ) -> Rows:
-    """All of a raw source or .npy, or the held-out split of a prepared folder or a recipe.
+    """All of a raw source or array, or else its test split, or a prepared folder's held-out one.
 
-    `options` are DataConfig's `field`, `document`, `packing` and `separator`.
+    `options` are `format` and the settings of `READING`. Those not given come from `usual`, the
+    model's own, unless the text has a published protocol.
     """
-    if arrays.is_array(source):
-        return arrays.open_array(source, vocab_size)[0]
+    for name in options.keys() - {"format", *READING}:
+        raise UserError(f"Unknown option {name!r}; there are format, {', '.join(READING)}.")
+    prepared = _prepared(source)
+    if find_recipe(source) or (prepared and "source" in prepared.manifest["protocol"]):
+        usual = {"separator": scored_with_separator(source)}
+    config = DataConfig(path=source, length=length, **{**(usual or {}), **options})
+    if files := arrays.find_arrays(source, config):
+        _only(options, {"format"}, "an array of ids", config, "--")
+        file = next(
+            files[split] for split in ("all", "test", "validation", "train") if split in files
+        )
+        return arrays.open_array(file, config, vocab_size)[0]
     if tokenizer is None:
         raise UserError(f"This model has no tokenizer to read {source}. Give it a .npy of rows.")
-    if tokenizer.vocab_size > vocab_size:
-        raise UserError(
-            f"{tokenizer.name} has {tokenizer.vocab_size} tokens, outside the model's vocabulary "
-            f"of {vocab_size}. Use the tokenizer that the model was trained with."
-        )
-    usual: dict[str, Any] = {"separator": scored_with_separator(source)}
-    config = DataConfig(path=source, length=length, **usual | options)
-    prepared = _prepared(source) or write_corpus(
-        _text([source], config, (HELDOUT,)), tokenizer, config.separator
+    require(
+        tokenizer.vocab_size <= vocab_size,
+        f"{tokenizer.name} has {tokenizer.vocab_size} tokens, outside the model's vocabulary "
+        f"of {vocab_size}. Use the tokenizer that the model was trained with.",
     )
-    if prepared.tokenizer.fingerprint != tokenizer.fingerprint:
-        raise UserError(
-            f"{source} was prepared with the tokenizer {prepared.tokenizer.name}, which is not "
-            f"the model's ({tokenizer.name}). Give the raw text, or prepare it with the model's."
-        )
-    separator = prepared.manifest["protocol"]["separator"]
-    if options.get("separator", separator) != separator:
-        raise UserError(
-            f"{source} was prepared {'with' if separator else 'without'} EOS between documents, "
-            "which cannot be changed now. Give the raw text, or prepare it again."
-        )
+    if prepared:
+        _only(options, _OF_TEXT, "a prepared folder", config, "--")
+        _require_as_prepared(prepared, config, options)
+    else:
+        text, follows = gather([source], config, training=False)
+        _only(options, _OF_TEXT | follows, source, config, "--")
+        prepared = write_corpus(text, tokenizer, config.separator)
+    require(
+        prepared.tokenizer.fingerprint == tokenizer.fingerprint,
+        f"{source} was prepared with the tokenizer {prepared.tokenizer.name}, which is not "
+        f"the model's ({tokenizer.name}). Give the raw text, or prepare it with the model's.",
+    )
     return prepared.rows(HELDOUT, length, config.packing)
 
 
@@ -116,19 +145,42 @@ def prepare(
     workers: int = 0,
     evaluation_only: bool = False,
     before_reading: Notice = lambda classes: None,
+    asked: Asked = None,
 ) -> Prepared:
     """Tokenises `inputs`, which stand in for `config.path`, into `out` or else the cache."""
-    if workers < 0:
-        raise UserError(f"--workers must be positive, or 0 for the default, not {workers}.")
-    size = size_to_train(config.tokenizer)
-    tokenizer = get_tokenizer(config.tokenizer) if size is None or evaluation_only else size
+    limits.check_count("--workers", workers or None, limits.WORKERS)
+    asked, name = _asked(config, asked), config.tokenizer
+    tokenizer = name if comes_from_corpus(name) and not evaluation_only else get_tokenizer(name)
     folder = None if out is None else storage.as_path(out)
     for source in inputs:
-        if _prepared(source):
-            raise UserError(f"{source} is prepared already. Train on it, or give its raw text.")
-    text = _text(inputs, config, (HELDOUT,) if evaluation_only else (TRAIN, HELDOUT))
+        require(
+            not _prepared(source), f"{source} is prepared already. Train on it, or give its text."
+        )
+        require(
+            not arrays.find_arrays(source, config),
+            f"{source} holds ids, which need no preparing. Give it to train as data.path.",
+        )
+    if folder and (begun := begun_job(folder)) and "revision" not in asked:
+        config = dataclasses.replace(config, revision=begun.get("revision", 1))
+    text, follows = gather(inputs, config, training=not evaluation_only)
+    _only(asked, _OF_TEXT | follows, ", ".join(inputs), config, "--" if folder else "data.")
     before_reading(())
     return write_corpus(text, tokenizer, config.separator, folder, workers)
+
+
+def _asked(config: DataConfig, asked: Asked) -> Collection[str]:
+    changed = [key for key in _SETTINGS if getattr(config, key) != getattr(DataConfig, key)]
+    return changed if asked is None else asked
+
+
+def _only(
+    asked: Iterable[str], follows: set[str], what: str, config: DataConfig, prefix: str = "data."
+) -> None:
+    idle = idle_if(config.packing == "padded", "separator", "on padded rows")
+    idle |= idle_if(True, set(_SETTINGS) - follows, f"with {what}")
+    if "heldout_path" in follows:
+        idle |= idle_if("heldout_share" in idle, "heldout_share", "where held-out text is named")
+    refuse_idle(asked, idle, prefix)
 
 
 def _prepared(source: str) -> Prepared | None:
@@ -137,93 +189,79 @@ def _prepared(source: str) -> Prepared | None:
     return Prepared(folder) if is_prepared(folder := storage.as_path(source)) else None
 
 
-def _labelled_corpus(config: DataConfig, before_reading: Notice) -> Corpus:
-    """Each class is prepared by itself, with its own held-out share."""
-    _refuse(config, "data.label", "heldout_path", "vocab_size")
-    source = sources.open_source(config.path, config.field, config.document)
-    classes = labels.by_class(source, config.label)
-    before_reading(tuple(classes))
-    trained = size_to_train(config.tokenizer) is not None
-    tokenizer = (
-        prepare([config.path], config).tokenizer if trained else get_tokenizer(config.tokenizer)
+def _require_as_prepared(prepared: Prepared, config: DataConfig, asked: Collection[str]) -> None:
+    """What was settled in preparing may be repeated, but not changed."""
+    separator, own = prepared.manifest["protocol"]["separator"], prepared.tokenizer
+    require(
+        "separator" not in asked or config.separator == separator,
+        f"{config.path} was prepared {'with' if separator else 'without'} EOS between documents, "
+        "which data.separator cannot change now. Give the raw text, or prepare it again.",
     )
+    if "tokenizer" in asked and (name := config.tokenizer) != own.name:
+        require(
+            not comes_from_corpus(name) and get_tokenizer(name).fingerprint == own.fingerprint,
+            f"data.tokenizer is {name}, but {config.path} is tokenised already, with {own.name}, "
+            "so it has no effect. Leave it out.",
+        )
+
+
+def _labelled_corpus(config: DataConfig, before_reading: Notice, asked: Collection[str]) -> Corpus:
+    """Each class is prepared by itself, with its own held-out share."""
+    source = sources.open_source(config.path, config)
+    _only(asked, {*_OF_TEXT, *source.follows, "label", "heldout_share"}, "data.label", config)
+    classes = labels.by_class(dataclasses.replace(source, split=""), config)
+    before_reading(tuple(classes))
+    if comes_from_corpus(config.tokenizer):
+        tokenizer = prepare([config.path], config, asked=()).tokenizer
+    else:
+        tokenizer = get_tokenizer(config.tokenizer)
     splits = []
     for name, own in classes.items():
         try:
-            text = _text([config.path], config, (TRAIN, HELDOUT), [own])
+            text, _ = gather([config.path], config, training=True, opened=own)
             prepared = write_corpus(text, tokenizer, config.separator)
             splits.append(
                 [prepared.rows(s, config.length, config.packing) for s in (TRAIN, HELDOUT)]
             )
         except UserError as error:
             raise UserError(f"In the class {name!r}: {error}") from error
-    train, heldout = map(labels.joined, zip(*splits, strict=True))
-    return Corpus(train, heldout, tokenizer, tokenizer.vocab_size, tuple(classes))
+    train, heldout = labels.joined_splits(splits)
+    return _corpus(train, heldout, prepared, config, classes)
 
 
-def _text(
-    inputs: Sequence[str],
-    config: DataConfig,
-    splits: tuple[str, ...],
-    opened: list[sources.Source] | None = None,
-) -> Text:
-    if recipe := next(filter(find_recipe, inputs), None):
-        if len(inputs) > 1:
-            raise UserError(f"The recipe {recipe} cannot be mixed with other inputs.")
-        _refuse(config, "a recipe", *_ABOUT_RAW_TEXT)
-        return recipe_text(recipe, splits)
-    held, without = [], []
-    if config.heldout_path:
-        _refuse(config, "data.heldout_path", "heldout_share")
-        held = [
-            sources.open_source(config.heldout_path, config.field, config.document, "validation")
-        ]
-        if sources.is_files(config.heldout_path):
-            without = sources.list_files(config.heldout_path)
-    split = "train" if TRAIN in splits else "test"
-    main = opened or [
-        sources.open_source(i, config.field, config.document, split, without) for i in inputs
-    ]
-
-    def parts(chosen: list[sources.Source]) -> Iterator[Part]:
-        """Passes over blank records, as the reader of plain text passes over blank lines."""
-        within = False
-        for text, last in itertools.chain.from_iterable(source.read() for source in chosen):
-            if within or not last or text.strip():
-                yield text, last
-            within = not last
-
-    identity = [source.identity for source in main], [source.identity for source in held]
-    protocol = {"data": ", ".join(inputs), "detokeniser": "none"}
-    if TRAIN not in splits:
-        return Text(identity, protocol, {HELDOUT: "all"}, lambda: all_to(HELDOUT, parts(main)))
+def _array_corpus(files: dict[str, str], config: DataConfig, asked: Collection[str]) -> Corpus:
+    config = dataclasses.replace(config, path=files.get("all") or files["train"])
+    held = config.heldout_path or files.get("validation") or files.get("test")
+    follows = {"path", "format", "vocab_size", "length", "revision", "heldout_path"}
+    follows |= set() if held else {"heldout_share"}
+    _only(asked, follows | {"tokenizer"}, "an array of ids", config)
+    rows, vocab_size = arrays.open_array(config.path, config, config.vocab_size)
+    tokenizer = None
+    if rows.protocol["packing"] != "unwrapped":
+        _only(asked, follows, "rows that are tokenised already", config)
+        require(
+            "length" not in asked or config.length == rows.length,
+            f"data.length is {config.length}, but {config.path} has rows of {rows.length} tokens. "
+            "Leave it unset.",
+        )
+    elif "tokenizer" in asked:
+        tokenizer = get_tokenizer(config.tokenizer)
     if held:
-        return Text(
-            [identity, config.heldout_path],
-            protocol,
-            {TRAIN: "train", HELDOUT: config.heldout_path},
-            lambda: itertools.chain(all_to(TRAIN, parts(main)), all_to(HELDOUT, parts(held))),
-        )
-    names = {TRAIN: "train", HELDOUT: f"held-out {100 * config.heldout_share:g}%"}
-    return Text(identity, protocol, names, lambda: hold_out(parts(main), config.heldout_share))
-
-
-def _array_corpus(config: DataConfig) -> Corpus:
-    _refuse(config, "a .npy of rows", "field", "label", "document", "separator", "packing")
-    rows, vocab_size = arrays.open_array(config.path, config.vocab_size)
-    if not config.heldout_path:
-        return Corpus(*arrays.split_rows(rows, config.heldout_share), None, vocab_size)
-    heldout, heldout_vocab_size = arrays.open_array(config.heldout_path, config.vocab_size)
-    if heldout.length != rows.length:
-        raise UserError(
+        require(arrays.find_arrays(held, config), f"{held} must hold ids, as {config.path} does.")
+        train, (heldout, more) = rows, arrays.open_array(held, config, config.vocab_size)
+        vocab_size = max(vocab_size, more)
+        require(
+            heldout.length == rows.length,
             f"data.heldout_path has rows of {heldout.length} tokens and data.path has rows of "
-            f"{rows.length}. Give them one length."
+            f"{rows.length}. Give them one length.",
         )
-    return Corpus(rows, heldout, None, max(vocab_size, heldout_vocab_size))
-
-
-def _refuse(config: DataConfig, reason: str, *keys: str) -> None:
-    """A setting that would do nothing is an error, not a surprise."""
-    for key in keys:
-        if getattr(config, key) != getattr(DataConfig, key):
-            raise UserError(f"data.{key} has no effect with {reason}. Leave it unset.")
+    else:
+        train, heldout = arrays.split(rows, config)
+    if tokenizer:
+        require(
+            vocab_size <= tokenizer.vocab_size,
+            f"{config.path} needs a vocabulary of {vocab_size}, and data.tokenizer="
+            f"{tokenizer.name} has {tokenizer.vocab_size}. Name the one that made these ids.",
+        )
+        vocab_size = tokenizer.vocab_size
+    return Corpus(train, heldout, tokenizer, vocab_size, (), {"packing": "unwrapped"}, bool(held))

@@ -8,7 +8,10 @@ from typing import Any
 from etils import epath
 
 from langflow_jax import heartbeat
-from langflow_jax.data.readers import count_documents, format_of
+from langflow_jax.data.config import DataConfig
+from langflow_jax.data.formats import format_of, opened
+from langflow_jax.data.listing import SPLIT_WORDS
+from langflow_jax.data.readers import read_file
 from langflow_jax.errors import UserError, require
 
 # The Hub's own Parquet conversion comes first, since its layout is always CONFIG/SPLIT/N.parquet.
@@ -17,11 +20,10 @@ from langflow_jax.errors import UserError, require
 _CONVERTED, _MAIN = "refs/convert/parquet", "main"
 _CONVERTED_BYTES = 5 * 10**9
 _UNCOUNTED = "and nothing says how many rows the whole split has"
-_SYNONYMS = {"train": "train|training", "validation": "validation|valid|val|dev"}
 
 
 def _words(split: str) -> str:
-    return _SYNONYMS.get(split, re.escape(split))
+    return SPLIT_WORDS.get(split, re.escape(split))
 
 
 def is_partial(name: str) -> bool:
@@ -54,10 +56,19 @@ def select(names: Iterable[str], config: str, split: str) -> list[str]:
     return chosen
 
 
+def count_documents(path: epath.Path, config: DataConfig) -> int:
+    if format_of(path, config) != "parquet":
+        return sum(last for _, last in read_file(path, config))
+    import pyarrow.parquet
+
+    with opened(path) as file:
+        return pyarrow.parquet.read_metadata(file).num_rows
+
+
 def require_whole(what: str, paths: Sequence[epath.Path], rows: int | None) -> None:
     """Refuses the files of a partial conversion unless they hold all of the split's `rows`."""
     require(rows, _refusal(what, _UNCOUNTED))
-    found = sum(count_documents(path, "", "line") for path in paths)
+    found = sum(count_documents(path, DataConfig()) for path in paths)
     require(found == rows, _refusal(what, f"with {found:,} rows where the split has {rows:,}"))
 
 
@@ -83,8 +94,8 @@ def _stated(card: Any, config: str, split: str) -> dict[str, Any]:
         return {}
 
 
-def find_split(name: str, split: str) -> tuple[Any, Callable[[], Iterator[epath.Path]]]:
-    """For OWNER/NAME[/CONFIG]: the split's identity, and a function that downloads its files."""
+def find_split(name: str, split: str) -> tuple[Any, list[str], Callable[[], Iterator[epath.Path]]]:
+    """For OWNER/NAME[/CONFIG]: the split's identity, its files' names, and their download."""
     from huggingface_hub import HfApi, errors, hf_hub_download
 
     repo, config = "/".join(name.split("/")[:2]), "/".join(name.split("/")[2:])
@@ -114,7 +125,7 @@ def find_split(name: str, split: str) -> tuple[Any, Callable[[], Iterator[epath.
             raise failure(error) from error
         names = select((file.rfilename for file in info.siblings or []), config, split)
         if names and not any(map(is_partial, names)):
-            return [repo, info.sha, names], functools.partial(download, info.sha, names)
+            return [repo, info.sha, names], names, functools.partial(download, info.sha, names)
         if names and not partial:
             partial = info.sha, names
         card = info.card_data
@@ -135,4 +146,4 @@ def find_split(name: str, split: str) -> tuple[Any, Callable[[], Iterator[epath.
         require_whole(what, paths := list(download(*partial)), rows)
         return iter(paths)
 
-    return [repo, *partial], checked
+    return [repo, *partial], partial[1], checked

@@ -1,28 +1,37 @@
 """Class labels: each class's documents are packed by themselves, so that a row has one label."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from langflow_jax import storage
+from langflow_jax import heartbeat, storage
 from langflow_jax.data import readers
+from langflow_jax.data.config import DataConfig
 from langflow_jax.data.readers import Part
-from langflow_jax.data.rows import Batch, Indices, Rows
+from langflow_jax.data.rows import Batch, Indices, Rows, share_label
 from langflow_jax.data.sources import Source
-from langflow_jax.errors import require
+from langflow_jax.errors import UserError, require
 
 MOST_CLASSES = 256
 
 
-def by_class(source: Source, field: str) -> dict[str, Source]:
-    """A source for each value of the field, in order of value. Each reads the whole of `source`."""
-    require(source.paths, "data.label needs JSON Lines or Parquet files, or an hf: data set.")
+def by_class(source: Source, config: DataConfig) -> dict[str, Source]:
+    """A source for each value of the label, in order of value. Each reads the whole of `source`."""
+    field = config.label
+    require("label" in source.follows, "data.label needs JSON, a table, or an hf: data set.")
 
     def labels() -> Iterator[str]:
         assert source.paths
-        return itertools.chain.from_iterable(readers.read_labels(x, field) for x in source.paths())
+        for path in source.paths():
+            for record, where in readers.records(path, config, field):
+                heartbeat.beat()
+                value = record.get(field) if isinstance(record, dict) else None
+                if isinstance(value, bool) or not isinstance(value, str | int):
+                    raise UserError(
+                        f"{where}: data.label needs text or a whole number in {field!r}."
+                    )
+                yield str(value)
 
     names = sorted(set(labels()))
     require(
@@ -40,15 +49,20 @@ def by_class(source: Source, field: str) -> dict[str, Source]:
                     if last:
                         break
 
-        return Source(
-            [source.identity, field, name], read, lambda: sum(x == name for x in labels())
-        )
+        return dataclasses.replace(source, identity=[source.identity, field, name], read=read)
 
     return {name: only(name) for name in names}
 
 
-def joined(classes: Sequence[Rows]) -> Rows:
-    """The rows of all classes, interleaved so that the first so many are a fair sample."""
+def joined_splits(classes: Sequence[Sequence[Rows]]) -> tuple[Rows, Rows]:
+    """The training and held-out rows of all classes, from each one's."""
+    train, heldout = map(_joined, zip(*classes, strict=True))
+    label = share_label(len(heldout) / (len(train) + len(heldout)))
+    return train, dataclasses.replace(heldout, protocol=heldout.protocol | {"split": label})
+
+
+def _joined(classes: Sequence[Rows]) -> Rows:
+    """The rows of all classes, interleaved, each class in its own order."""
     owners = np.repeat(np.arange(len(classes), dtype=np.int32), [len(rows) for rows in classes])
     places = np.concatenate([np.arange(len(rows)) for rows in classes])
     order = np.argsort((places + 0.5) / np.bincount(owners)[owners], kind="stable")

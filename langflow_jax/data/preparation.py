@@ -25,12 +25,12 @@ from langflow_jax.data.prepared import (
     VERSION,
     Prepared,
     file_names,
-    is_prepared,
+    split_names,
 )
 from langflow_jax.data.splitting import HELDOUT, TRAIN, Passage, Text
-from langflow_jax.data.subwords import HuggingFace, SentencePiece, train_sentencepiece
-from langflow_jax.data.tokenizer import DESCRIPTION, Ids, Tokenizer
-from langflow_jax.data.tokenizer_names import load_tokenizer
+from langflow_jax.data.subwords import train_sentencepiece
+from langflow_jax.data.tokenizer import DESCRIPTION, Characters, Ids, Tokenizer
+from langflow_jax.data.tokenizer_names import FILES, load_tokenizer, size_to_train
 from langflow_jax.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -42,20 +42,23 @@ BATCH_SIZE = 1 << 20
 SECONDS_BETWEEN_SAVES = 10.0
 
 _COUNTS = ("tokens", "documents", "text_bytes", "unknown_tokens")
+_FILES = (*file_names(TRAIN), *file_names(HELDOUT), *FILES, PROGRESS)
+"""What an attempt writes. The mark that it is ours comes last, and so goes last."""
 
 
 def write_corpus(
     text: Text,
-    tokenizer: Tokenizer | int,
+    tokenizer: Tokenizer | str,
     separator: bool,
     out: epath.Path | None = None,
     workers: int = 0,
 ) -> Prepared:
     """Prepares `text` in `out` or else in the cache, unless that is done already.
 
-    An integer in place of the tokenizer is the size of a SentencePiece model to train.
+    A name in place of the tokenizer is that of one to make from the text.
     """
-    wanted = tokenizer if isinstance(tokenizer, int) else tokenizer.fingerprint
+    trained = isinstance(tokenizer, str) and (size_to_train(tokenizer) or tokenizer)
+    wanted = tokenizer.fingerprint if isinstance(tokenizer, Tokenizer) else trained
     job = storage.digest([REVISION, text.identity, text.splits, wanted, separator])
     # Names are reported with figures, so the same text under another name is cached apart.
     names = [text.protocol, getattr(tokenizer, "name", None)]
@@ -74,7 +77,7 @@ def write_corpus(
                 _write(folder, job, text, tokenizer, separator, workers)
         except UserError:
             # Saved progress is kept, since the cause may be a download that will work next time.
-            if not _has_progress(folder):
+            if not begun_job(folder):
                 _clear(folder)
             raise
         if folder != target:
@@ -82,38 +85,33 @@ def write_corpus(
     return Prepared(target)
 
 
+def begun_job(folder: epath.Path) -> dict[str, Any] | None:
+    """The manifest there, or the record of an attempt that has saved some work."""
+    manifest = storage.our_record(folder / MANIFEST, "format", "job")
+    return manifest or storage.our_record(folder / PROGRESS, "job", "passages")
+
+
 def _claim(folder: epath.Path, job: str) -> bool:
     """Whether the job is already done there. Refuses a folder that holds any other work."""
-    finished = (folder / MANIFEST).exists() and is_prepared(folder)
-    if finished or _has_progress(folder):
-        if storage.read_json(folder / (MANIFEST if finished else PROGRESS))["job"] != job:
+    if record := begun_job(folder):
+        finished = "format" in record
+        if record["job"] != job:
             raise UserError(
                 f"{folder} was {'' if finished else 'partly '}prepared from other text or with "
                 "other settings. Choose another folder, or delete this one."
             )
         return finished
-    if (folder / PROGRESS).exists():
+    attempt = storage.our_record(folder / PROGRESS, "job")
+    storage.require_empty(folder, _FILES if attempt and len(attempt) == 1 else ())
+    with storage.writing(folder):
         _clear(folder)
-    elif folder.exists() and (
-        not folder.is_dir() or any(f.name != f"{PROGRESS}.tmp" for f in storage.children(folder))
-    ):
-        raise UserError(f"{folder} is not an empty folder. Choose a new one.")
-    try:
         folder.mkdir(parents=True, exist_ok=True)
         storage.write_json(folder / PROGRESS, {"job": job})
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error}. Choose another folder.") from error
     return False
 
 
-def _has_progress(folder: epath.Path) -> bool:
-    return (folder / PROGRESS).exists() and "passages" in storage.read_json(folder / PROGRESS)
-
-
 def _clear(folder: epath.Path) -> None:
-    """Removes an attempt's files, and none that someone else may have put there."""
-    tokenizer = [DESCRIPTION, HuggingFace.model_file, SentencePiece.model_file]
-    for name in (*file_names(TRAIN), *file_names(HELDOUT), *tokenizer, PROGRESS):
+    for name in _FILES:
         (folder / name).unlink(missing_ok=True)
 
 
@@ -121,26 +119,28 @@ def _write(
     folder: epath.Path,
     job: str,
     text: Text,
-    tokenizer: Tokenizer | int,
+    tokenizer: Tokenizer | str,
     separator: bool,
     workers: int,
 ) -> None:
-    if isinstance(tokenizer, int):
+    if isinstance(tokenizer, str):
         tokenizer = _trained_tokenizer(folder, text, tokenizer)
     tokenizer.save(folder)
     dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
     counts = _tokenise(folder, text, tokenizer, separator, dtype, workers)
     _check(text, tokenizer, counts)
     files = [folder / name for split in counts for name in file_names(split)]
+    # Tokens are dropped only when the stream is cut into rows, which report how many.
+    splits = {s: {"name": text.splits[s], **counts[s], "dropped_tokens": 0} for s in counts}
     manifest = {
         "format": FORMAT,
         "version": VERSION,
         "job": job,
         "tokenizer": tokenizer.describe(),
         "protocol": text.protocol | {"separator": separator},
+        **text.about,
         "dtype": dtype,
-        # Tokens are dropped only when the stream is cut into rows, which report how many.
-        "splits": {s: {"name": text.splits[s], **counts[s], "dropped_tokens": 0} for s in counts},
+        "splits": {s: splits[s] | {"name": name} for s, name in split_names(splits).items()},
         "files": {
             file.name: {"bytes": file.stat().length, "sha256": storage.checksum(file)}
             for file in files
@@ -150,9 +150,11 @@ def _write(
     (folder / PROGRESS).unlink()
 
 
-def _trained_tokenizer(folder: epath.Path, text: Text, size: int) -> Tokenizer:
+def _trained_tokenizer(folder: epath.Path, text: Text, name: str) -> Tokenizer:
     if (folder / DESCRIPTION).exists():
         return load_tokenizer(folder)
+    if not (size := size_to_train(name)):
+        return Characters(passage.text for passage in _read(text))
     log.info("Training a SentencePiece model of %d tokens", size)
     return train_sentencepiece((p.text for p in _read(text) if p.split == TRAIN), size)
 
@@ -172,7 +174,7 @@ def _check(text: Text, tokenizer: Tokenizer, counts: dict[str, dict[str, int]]) 
         if not count["text_bytes"]:
             raise UserError(
                 f"The {split} split of {data} is empty: there is too little distinct text to "
-                "fill both splits. Add text, or name a held-out source with data.heldout_path."
+                "fill both splits. Add text, change data.heldout_share, or set data.heldout_path."
             )
         if unknown := count["unknown_tokens"]:
             log.warning(
@@ -186,7 +188,7 @@ def _tokenise(
 ) -> dict[str, dict[str, int]]:
     """Appends to the splits' files from where the last attempt got to, and returns their counts."""
     fresh = {"passages": 0, "counts": {s: dict.fromkeys(_COUNTS, 0) for s in text.splits}}
-    progress: dict[str, Any] = fresh | storage.read_json(folder / PROGRESS)
+    progress: dict[str, Any] = fresh | text.about | storage.read_json(folder / PROGRESS)
     counts = progress["counts"]
     with ExitStack() as stack:
         writers = {s: _Writer(stack, Path(folder), s, counts[s], dtype) for s in text.splits}
@@ -282,8 +284,7 @@ class _Writer:
         tokens = np.concatenate([ids for _, ids in encoded])
         last = np.array([passage.last for passage, _ in encoded])
         ends = np.cumsum([(len(ids), len(p.text.encode())) for p, ids in encoded], axis=0)
-        if tokenizer.unk_id not in (None, tokenizer.eos_id):
-            self.counts["unknown_tokens"] += int((tokens == tokenizer.unk_id).sum())
+        self.counts["unknown_tokens"] += int(tokenizer.is_unknown(tokens).sum())
         if eos:
             tokens = np.insert(tokens, ends[last, 0], tokenizer.eos_id)
             ends[:, 0] += np.cumsum(last)

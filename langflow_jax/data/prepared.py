@@ -1,11 +1,12 @@
 """The format of a prepared corpus, which every later release must open.
 
 manifest.json      written last, so a folder that has it is whole
-tokenizer_info.json, with tokenizer.json or tokenizer.model if there is one
+tokenizer_info.json, with tokenizer.json, tokenizer.model or characters.txt if there is one
 SPLIT.tokens       the documents' ids end to end, in the manifest's `dtype`
 SPLIT.documents    pairs of little-endian int64: where each ends, in tokens and in UTF-8 bytes
 """
 
+import re
 from functools import cached_property
 from typing import Any
 
@@ -14,14 +15,15 @@ from etils import epath
 
 from langflow_jax import storage
 from langflow_jax.data.packing import Stream, pack
-from langflow_jax.data.rows import Rows
+from langflow_jax.data.rows import Rows, share_label
+from langflow_jax.data.splitting import HELDOUT
 from langflow_jax.data.tokenizer import Tokenizer
 from langflow_jax.data.tokenizer_names import load_tokenizer
 from langflow_jax.errors import UserError
 
 FORMAT, VERSION = "langflow-jax corpus", 1
 MANIFEST = "manifest.json"
-PROGRESS = "unfinished.json"
+PROGRESS = storage.UNFINISHED
 ENDS_DTYPE = "<i8"
 
 
@@ -31,12 +33,22 @@ def file_names(split: str) -> tuple[str, str]:
 
 def is_prepared(folder: epath.Path) -> bool:
     """Raises if preparation began there and did not finish."""
-    if (folder / MANIFEST).exists():
-        manifest = storage.read_json(folder / MANIFEST)
-        return isinstance(manifest, dict) and manifest.get("format") == FORMAT
-    if (folder / PROGRESS).exists():
+    if manifest := storage.our_record(folder / MANIFEST, "format"):
+        return manifest["format"] == FORMAT
+    if storage.our_record(folder / PROGRESS, "job"):
         raise UserError(f"{folder} is only partly prepared. Run the same `prepare` to finish it.")
+    if (folder / file_names(HELDOUT)[1]).exists():
+        raise UserError(f"{folder / MANIFEST} is missing or damaged. Restore it.")
     return False
+
+
+def split_names(splits: dict[str, dict[str, Any]]) -> dict[str, str]:
+    """A share that was asked for is replaced by the one that came out."""
+    names = {split: about["name"] for split, about in splits.items()}
+    if re.fullmatch("held-out .*%", names[HELDOUT]):
+        total = sum(about["text_bytes"] for about in splits.values())
+        names[HELDOUT] = share_label(splits[HELDOUT]["text_bytes"] / total)
+    return names
 
 
 class Prepared:
@@ -61,10 +73,18 @@ class Prepared:
     def rows(self, split: str, length: int, packing: str) -> Rows:
         if split not in self.manifest["splits"]:
             raise UserError(f"{self.folder} was prepared for evaluation, and has no {split} split.")
-        protocol = self.manifest["protocol"] | {"split": self.manifest["splits"][split]["name"]}
+        protocol = self.manifest["protocol"] | {
+            "split": split_names(self.manifest["splits"])[split]
+        }
+        if packing == "padded" and self.manifest.get("reading", {}).get("document") == "auto":
+            raise UserError(
+                f"{self.folder} holds whole files, and a padded row holds one document. Prepare it "
+                "again with --document line, or paragraph."
+            )
         names = file_names(split)
         stream = Stream(
-            self._map(names[0], self.manifest["dtype"]),
+            # A figure carries the checksum of its rows, so these must have it whatever their size.
+            self._map(names[0], self.manifest["dtype"], thorough=split == HELDOUT),
             self._map(names[1], ENDS_DTYPE).reshape(-1, 2),
             protocol["separator"],
             storage.digest([self.manifest["files"][name]["sha256"] for name in names]),

@@ -1,252 +1,209 @@
-"""Reads documents from text, JSON Lines and Parquet files, however long a line is."""
+"""Reads a file's documents as a stream: plain text, FASTA, or a field of each record."""
 
-import bz2
-import gzip
+import csv
 import io
 import itertools
 import json
-import lzma
-import operator
 import re
-import zipfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import PurePath
-from typing import IO, Any
+from collections.abc import Iterator
+from typing import Any
 
 from etils import epath
 
-from langflow_jax import heartbeat
-from langflow_jax.errors import UserError
+from langflow_jax import heartbeat, limits
+from langflow_jax.data.config import DataConfig
+from langflow_jax.data.formats import ARRAYS, format_of, opened, require_prose
+from langflow_jax.errors import UserError, require
 
 Part = tuple[str, bool]
 """A stretch of a document, and whether it is the last. Most documents are one part."""
+Records = Iterator[tuple[Any, str]]
+"""Each record, and where it stands."""
 
-PART_SIZE = 1 << 22
-
-
-def _unzip(file: IO[bytes]) -> IO[bytes]:
-    archive = zipfile.ZipFile(file)
-    if len(names := archive.namelist()) != 1:
-        raise zipfile.BadZipFile(f"it holds {len(names)} files, so unpack it first")
-    return archive.open(names[0])
+PART_SIZE = 1 << 20
+_TOO_LONG = f"a record is longer than the limit of {limits.RECORD:,} characters. Split it up."
 
 
-_UNPACK: dict[str, Callable[..., Any]] = {
-    ".gz": gzip.open,
-    ".xz": lzma.open,
-    ".bz2": bz2.open,
-    ".zip": _unzip,
-}
-_FORMATS = {
-    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
-    **dict.fromkeys([".csv", ".tsv", ".arrow", ".zst", ".tar", ".tgz", ".npy", ".npz"], "other"),
-    ".parquet": "parquet",
-}
+def read_file(path: epath.Path, config: DataConfig) -> Iterator[Part]:
+    if (kind := format_of(path, config)) in ("text", "fasta"):
+        return _plain_text(path, config) if kind == "text" else _fasta(path)
+    return ((text_of(x, config.field, at), True) for x, at in records(path, config, config.field))
 
 
-def format_of(name: epath.PathLike) -> str:
-    """`jsonl`, `parquet`, `text` or `other`, from the suffix under any compression."""
-    path = PurePath(str(name).lower())
-    return _FORMATS.get(
-        PurePath(path.stem).suffix if path.suffix in _UNPACK else path.suffix, "text"
-    )
-
-
-def read_file(path: epath.Path, field: str, document: str) -> Iterator[Part]:
-    match format_of(path):
-        case "parquet":
-            return _parquet(path, field)
-        case "jsonl":
-            return _json_lines(path, field)
-        case "text":
-            return _plain_text(path, document)
-    raise UserError(f"Cannot read {path} as text. Convert it to plain text, JSON Lines or Parquet.")
-
-
-def count_documents(path: epath.Path, field: str, document: str) -> int:
-    if format_of(path) == "parquet":
-        with _parquet_file(path) as file:
-            return file.metadata.num_rows
-    return sum(last for _, last in read_file(path, field, document))
-
-
-def read_labels(path: epath.Path, field: str) -> Iterator[str]:
-    """The field of each record that `read_file` gives a document for, as text."""
-
-    def label(record: Any, where: str) -> str:
-        heartbeat.beat()
-        value = record.get(field) if isinstance(record, dict) else None
-        if isinstance(value, bool) or not isinstance(value, str | int):
-            raise UserError(f"{where}: data.label needs text or a whole number in {field!r}.")
-        return str(value)
-
-    if format_of(path) == "parquet":
-        with _parquet_file(path) as file:
-            records = (x for batch in file.iter_batches(columns=[field]) for x in batch.to_pylist())
-            label(dict.fromkeys(file.schema_arrow.names, ""), str(path))
-            yield from (label(x, f"{path}, row {row}") for row, x in enumerate(records, 1))
-    elif format_of(path) == "jsonl":
-        for where, parts in itertools.groupby(_lines(path), operator.itemgetter(0)):
-            if not (line := "".join(part for _, part in parts)).isspace():
-                yield label(_parse(line, where), where)
-    else:
-        raise UserError(f"{path} has no fields for data.label. Use JSON Lines or Parquet.")
+def records(path: epath.Path, config: DataConfig, key: str) -> Records:
+    """Those of a file with fields. They need hold no other than `key`."""
+    kind = format_of(path, config)
+    require(kind not in ARRAYS, f"{path} holds ids and not text. Give it as data.path, by itself.")
+    require(kind != "other", f"Cannot read {path}. Unpack it, or convert it to text, JSON or CSV.")
+    if kind == "json":
+        return _json(path, key)
+    return _columns(path, kind, key) if kind in ("parquet", "arrow") else _csv(path, kind, key)
 
 
 def text_of(record: Any, field: str, where: str) -> str:
     """The checked text of a record."""
     heartbeat.beat()  # also for the records that a recipe only counts or skips
     if not isinstance(record, dict):
-        raise UserError(f'{where}: expected one object a line, like {{"{field}": "..."}}.')
+        raise UserError(f'{where}: expected an object, like {{"{field}": "..."}}.')
     if field not in record:
         raise UserError(
-            f"{where}: no field {field!r}, only {list(record)}."
+            f"{where}: no field {field!r}, only {list(record)!s:.300}."
             " Name the right one with data.field or --field."
         )
     text = record[field]
     if isinstance(text, bytes):
         text = text.decode(errors="surrogateescape")
     if not isinstance(text, str):
-        raise UserError(f"{where}: {field!r} holds {text!r:.40}, not text. Fix or remove it.")
-    _require_utf8(text, where)
+        shown = f"a {type(text).__name__}" if isinstance(text, list | dict) else repr(text)
+        raise UserError(f"{where}: {field!r} holds {shown:.40}, not text. Fix or remove it.")
+    if undecoded(text) >= 0:
+        raise UserError(f"{where}: this is not UTF-8 text. Save it as UTF-8.")
     return text
 
 
-def _require_utf8(text: str, where: str) -> None:
-    """Bytes that could not be decoded arrive here as lone surrogates, which cannot be encoded."""
+def undecoded(text: str) -> int:
+    """The place of the first byte that was not UTF-8, which is now a lone surrogate, or −1."""
     try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise UserError(f"{where}: this is not UTF-8 text. Save the file as UTF-8.") from None
+        if not text.isascii():
+            text.encode()
+    except UnicodeEncodeError as error:
+        return error.start
+    return -1
 
 
-@contextmanager
-def _opened(path: epath.Path) -> Iterator[IO[bytes]]:
-    try:
-        with path.open("rb") as file:
-            yield _UNPACK.get(path.suffix.lower(), lambda file: file)(file)
-    except (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile) as error:
-        raise UserError(f"Cannot read {path}: {error}. Check that it is whole.") from error
-
-
-def _lines(path: epath.Path) -> Iterator[tuple[str, str]]:
-    """Each line's place and text, ending in a newline. A long line comes in several parts."""
-    with _opened(path) as file:
+def _blocks(path: epath.Path) -> Iterator[str]:
+    """The text, in blocks that end with a line unless that is very long."""
+    with opened(path) as file:
         # Bad bytes are let through the decoder so that the error can name their line.
-        text = io.TextIOWrapper(file, "utf-8", "surrogateescape")
-        name, number, ended = str(path), 1, True
-        while part := text.readline(PART_SIZE):
-            _require_utf8(part, where := f"{name}, line {number}")
-            if "\0" in part:
+        text, line, ended = io.TextIOWrapper(file, "utf-8", "surrogateescape"), 1, True
+        while block := text.read(PART_SIZE) + text.readline(PART_SIZE):
+            if bad := [at for at in (undecoded(block), block.find("\0")) if at >= 0]:
+                line += block.count("\n", 0, min(bad))
                 raise UserError(
-                    f"{where}: this is not UTF-8 text, or has a stray NUL byte. Save the file as "
-                    "UTF-8, remove the NUL, or leave the file out."
+                    f"{path}, line {line}: this is not UTF-8 text, or has a stray NUL byte. Save "
+                    "the file as UTF-8, name its format with data.format, or leave it out."
                 )
             # Files that were joined end to end have byte-order marks past the first line.
-            yield where, part.removeprefix("\ufeff") if ended else part
-            ended = part.endswith("\n")
-            number += ended
-        if not ended:
-            yield where, "\n"
+            yield (block.removeprefix("\ufeff") if ended else block).replace("\n\ufeff", "\n")
+            line, ended = line + block.count("\n"), block.endswith("\n")
 
 
-def _plain_text(path: epath.Path, document: str) -> Iterator[Part]:
+def lines(path: epath.Path) -> Iterator[str]:
+    """Each with its newline, but for the last, which may be empty."""
+    held: list[str] = []
+    for line in itertools.chain.from_iterable(map(io.StringIO, _blocks(path))):
+        held.append(line)
+        if line.endswith("\n"):
+            yield "".join(held)
+            held = []
+        elif sum(map(len, held)) > limits.RECORD:
+            raise UserError(f"{path}: {_TOO_LONG}")
+    yield "".join(held)
+
+
+def _plain_text(path: epath.Path, config: DataConfig) -> Iterator[Part]:
     """Blank lines around a document, and its final newline, are not part of it."""
-    held = gap = ""  # the latest text, and the newlines and blank lines since
-    mid_line = False
-    for _, part in _lines(path):
-        text, line_ends = part.removesuffix("\n"), part.endswith("\n")
-        blank = not mid_line and not text.strip()
-        if blank:
-            gap += part if held else ""
-        elif text:
-            if held:
-                yield held + gap, False
-            held, gap = text, "\n" * line_ends
+    ends = {"line": ["\n"], "paragraph": [r"\n\s*\n"], "file": []}[config.unit]
+    ends += [re.escape(config.delimiter)] if config.delimiter else []
+    held, begun = "", False
+    for number, block in enumerate(itertools.chain(_blocks(path), [""])):
+        if not number and config.format == "auto" and config.revision > 1:
+            require_prose(block, path, config)
+        *whole, held = re.split("|".join(ends), held + block) if ends else [held + block]
+        for text in whole if block else [*whole, held]:
+            if (size := len(text.rstrip())) or begun:
+                end = text.find("\n", size)
+                yield _opening(text if end < 0 else text[:end], begun), True
+            begun = False
+        # What may yet turn out to be a document's end, or a part of the delimiter, is held back.
+        size = len(held[: max(len(held) - len(config.delimiter), 0)].rstrip())
+        if block and (size := max(size, len(held) - (1 << 20))) and (begun or not held.isspace()):
+            yield _opening(held[:size], begun), False
+        held, begun = held[size:], begun or bool(held[:size].strip())
+
+
+def _opening(text: str, begun: bool) -> str:
+    blank = not begun and text[0].isspace() and re.match(r"\s*\n", text)
+    return text[blank.end() :] if blank else text
+
+
+def _fasta(path: epath.Path) -> Iterator[Part]:
+    """Each sequence is a document, without its header and its line breaks."""
+    for header, own in itertools.groupby(lines(path), lambda line: line.startswith((">", ";"))):
+        if not header:
+            yield from ((line.strip(), False) for line in own)
+            yield "", True
+
+
+def _json(path: epath.Path, key: str) -> Records:
+    """Objects one after another, as in JSON Lines, or one array of objects or strings."""
+    blocks, decode = _blocks(path), json.JSONDecoder().raw_decode
+    gap, name = re.compile(r"[\s,]*").match, str(path)
+    text, at, line, array = "", 0, 1, None
+    while True:
+        start = gap(text, at).end()  # type: ignore[union-attr]  # it matches anywhere
+        line, at = line + text.count("\n", at, start), start
+        if at == len(text):
+            if not (text := next(blocks, "")):
+                return require(array != "open", f"{path} ends inside its array. Restore the rest.")
+            at = 0
+        elif (array, text[at]) in ((None, "["), ("open", "]")):
+            array, at = "closed" if array else "open", at + 1
         else:
-            gap = "\n"
-        mid_line = not blank and not line_ends
-        if held and line_ends and (document == "line" or (document == "paragraph" and blank)):
-            yield held, True
-            held = ""
-    if held:
-        yield held, True
+            where = f"{name}, line {line}"
+            require(array != "closed", f"{where}: expected objects, or a single array of them.")
+            try:
+                record, end = decode(text, at)
+            except (RecursionError, MemoryError):
+                raise UserError(f"{where}: the JSON is nested too deeply, or too large.") from None
+            except ValueError as error:
+                # The value may only be cut short by the block's end. If so, read as much again.
+                cut = "Unterminated" in str(error) or getattr(error, "pos", 0) > len(text) - 16
+                require(not cut or len(text) - at <= limits.RECORD, f"{where}: {_TOO_LONG}")
+                more = "".join(itertools.islice(blocks, cut * ((len(text) - at >> 21) + 1)))
+                require(more, f"{where}: broken JSON ({getattr(error, 'msg', error)}). Fix it.")
+                text, at = text[at:] + more, 0
+                continue
+            yield {key: record} if array and isinstance(record, str) else record, where
+            line, at, array = line + text.count("\n", at, end), end, array or ""
 
 
-def _json_lines(path: epath.Path, field: str) -> Iterator[Part]:
-    lines = _lines(path)
-    for where, line in lines:
-        if not line.endswith("\n"):
-            yield from _long_json_line(itertools.chain([line], (p for _, p in lines)), field, where)
-        elif not line.isspace():
-            yield text_of(_parse(line, where), field, where), True
-
-
-def _parse(line: str | bytes, where: str) -> Any:
+def _csv(path: epath.Path, kind: str, key: str) -> Records:
+    """A table with a header. Spreadsheets in much of the world put semicolons in a CSV."""
+    csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD))
+    rest = lines(path)
+    line, first = next(((n, text) for n, text in enumerate(rest, 1) if text.strip()), (1, ""))
+    comma = max(",;\t" if kind == "csv" else "\t", key=first.count)
+    quoting: Any = csv.QUOTE_NONE if kind == "raw_tsv" else csv.QUOTE_MINIMAL
+    rows = csv.reader(itertools.chain([first], rest), delimiter=comma, quoting=quoting, strict=True)
+    above = line - 1
     try:
-        return json.loads(line)
-    except ValueError as error:
-        raise UserError(
-            f"{where}: broken JSON ({getattr(error, 'msg', error)}). "
-            "Each line must be one whole JSON object."
-        ) from error
+        header = [name.strip() for name in next(rows)]
+        text_of(dict.fromkeys(header, ""), key, f"{path}, line {line}")
+        require(header.count(key) == 1, f"{path} has several columns {key!r}. Rename the others.")
+        line = above + rows.line_num + 1
+        for row in rows:
+            if any(map(str.strip, row)):
+                if len(row) < len(header) or any(row[len(header) :]):
+                    raise csv.Error(f"{len(row)} cell(s) under a header of {len(header)}")
+                yield dict(zip(header, row, strict=False)), f"{path}, line {line}"
+            line = above + rows.line_num + 1
+    except csv.Error as error:
+        remedy = "If quotes are ordinary text here, set data.format=raw_tsv" * (kind == "tsv")
+        raise UserError(f"{path}, line {line}: {error}. {remedy or 'Check its quotes'}.") from error
 
 
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
-# A bounded stretch of a JSON string that splits no character, escape or surrogate pair.
-_STRETCH = re.compile(
-    rb"(?:[^\\]{1,1000}+[\x80-\xbf]*+|(?:\\u[dD][89abAB]..)?\\u....|\\.){1,1000}+"
-)
-
-
-def _long_json_line(parts: Iterable[str], field: str, where: str) -> Iterator[Part]:
-    """Holds the line once, as UTF-8, where `json.loads` would need up to eight times that.
-
-    Long strings are swapped for their positions, the rest is parsed, and the field's string is
-    then decoded a stretch at a time.
-    """
-    line = bytearray()
-    for part in parts:
-        line += part.encode()
-        if part.endswith("\n"):
-            break
-    if line.isspace():
-        return
-    spans: dict[str, tuple[int, int]] = {}
-
-    def set_aside(string: re.Match[bytes]) -> bytes:
-        if string.end() - string.start() < PART_SIZE:
-            return string[0]
-        name = f"<the string at byte {string.start()}>"
-        spans[name] = string.start() + 1, string.end() - 1
-        return json.dumps(name).encode()
-
-    text = text_of(_parse(_STRING.sub(set_aside, line), where), field, where)
-    if text not in spans:
-        yield text, True
-        return
-    for stretch in _STRETCH.finditer(line, *spans[text]):
-        record = {field: _parse(b'"' + stretch[0] + b'"', where)}
-        yield text_of(record, field, where), stretch.end() == spans[text][1]
-
-
-@contextmanager
-def _parquet_file(path: epath.Path) -> Iterator[Any]:
+def _columns(path: epath.Path, kind: str, key: str) -> Records:
     import pyarrow.parquet
 
-    with _opened(path) as file:
-        try:
-            yield pyarrow.parquet.ParquetFile(file, buffer_size=PART_SIZE, pre_buffer=False)
-        except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-            raise UserError(f"Cannot read {path}: {error} Check that it is whole.") from error
-
-
-def _parquet(path: epath.Path, field: str) -> Iterator[Part]:
-    with _parquet_file(path) as file:
-        text_of(dict.fromkeys(file.schema_arrow.names, ""), field, name := str(path))
-        batches = file.iter_batches(batch_size=64, columns=[field])
-        texts = (text for batch in batches for text in batch.column(0).to_pylist())
-        for row, text in enumerate(texts, 1):
-            yield text_of({field: text}, field, f"{name}, row {row}"), True
+    with opened(path) as file:
+        if kind == "parquet":
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=PART_SIZE, pre_buffer=False)
+            schema, batches = table.schema_arrow, table.iter_batches(64, columns=[key])
+        else:
+            # Feather files hold the stream that `datasets` writes, behind eight bytes of their own.
+            file.seek(8 if file.read(6) == b"ARROW1" else 0)
+            schema = (batches := pyarrow.ipc.open_stream(file)).schema
+        text_of(dict.fromkeys(schema.names, ""), key, name := str(path))
+        values = (value for batch in batches for value in batch.column(key).to_pylist())
+        yield from (({key: value}, f"{name}, row {row}") for row, value in enumerate(values, 1))

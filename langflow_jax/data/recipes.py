@@ -2,21 +2,23 @@
 
 import dataclasses
 import http.client
+import itertools
 import json
 import logging
 import re
 import urllib.request
 from collections.abc import Callable, Iterator
-from itertools import islice
 from pathlib import PurePosixPath
 
 from etils import epath
 
 from langflow_jax import storage
 from langflow_jax.cache import cache_dir
-from langflow_jax.data import hub, sources
+from langflow_jax.data import hub, listing, readers, sources
+from langflow_jax.data.config import DataConfig
 from langflow_jax.data.detokenise import DETOKENISERS
-from langflow_jax.data.readers import Part, format_of
+from langflow_jax.data.formats import format_of
+from langflow_jax.data.readers import Part
 from langflow_jax.data.sources import Source
 from langflow_jax.data.splitting import HELDOUT, TRAIN, Passage, Text, all_to
 from langflow_jax.errors import UserError
@@ -42,6 +44,8 @@ class Recipe:
     """Patterns for the training and evaluation files, as the corpus's authors ship them."""
     restore_line: Callable[[str], str] | None = None
     """Makes a line of those files into the document that the Hub's copy has."""
+    blank_records: bool = False
+    """Whether that copy has an empty document for each blank line of those files."""
     tfds_field: str = ""
     rows: int | None = None
     """The scored split's rows, which show that a copy of the Hub's partial conversion is whole."""
@@ -50,7 +54,7 @@ class Recipe:
 def _article(line: str) -> str:
     try:
         return "\n".join(json.loads(line)["article_text"])
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise UserError(f"Expected JSON with an 'article_text' list, not {line!r:.60}.") from error
 
 
@@ -69,6 +73,7 @@ _WIKITEXT = Recipe(
     zero_shot=True,
     originals=("wiki.train.raw*", "wiki.valid.raw*"),
     restore_line="{}\n".format,
+    blank_records=True,
 )
 _PUBMED = Recipe(
     "hf:armanc/scientific_papers/pubmed",
@@ -122,14 +127,15 @@ def scored_with_separator(source: str) -> bool:
     return not (recipe and recipe.zero_shot)
 
 
-def recipe_text(source: str, splits: tuple[str, ...]) -> Text:
+def recipe_text(source: str, splits: tuple[str, ...], revision: int) -> Text:
     name, _, copy = source.partition(":")
     recipe = RECIPES[name]
     place = _own_folder(name, copy) if copy else recipe.home
     if not copy and epath.Path(name).exists():
         log.warning(f"{name} is the recipe, read from {place}. For your own {name}, give ./{name}.")
     published = {TRAIN: "train", HELDOUT: recipe.evaluation}
-    opened = {split: _open(name, place, published[split]) for split in splits}
+    opened = {split: _open(name, place, published[split], revision) for split in splits}
+    published |= {split: source.split for split, source in opened.items() if source.split}
     if recipe.tail:
         published = {TRAIN: f"train[:-{recipe.tail}]", HELDOUT: f"train[-{recipe.tail}:]"}
     detokenise = DETOKENISERS[recipe.detokeniser]
@@ -139,7 +145,8 @@ def recipe_text(source: str, splits: tuple[str, ...]) -> Text:
             texts = _documents(source)
             if recipe.tail:
                 boundary = _before_tail(source, recipe.tail)
-                texts = islice(texts, boundary) if split == TRAIN else islice(texts, boundary, None)
+                bounds = (0, boundary) if split == TRAIN else (boundary, None)
+                texts = itertools.islice(texts, *bounds)
             yield from all_to(split, ((detokenise(text), True) for text in texts))
 
     protocol = {"data": name, "source": place, "detokeniser": recipe.detokeniser}
@@ -159,26 +166,44 @@ def _own_folder(name: str, copy: str) -> str:
     return str(root / name)
 
 
-def _open(name: str, place: str, split: str) -> Source:
+def _as_published(field: str, document: str = "line") -> DataConfig:
+    """A recipe knows its files, so they need none of the later checks on users' own."""
+    return DataConfig(field=field, document=document, revision=1)
+
+
+def _open(name: str, place: str, split: str, revision: int) -> Source:
     recipe = RECIPES[name]
     if name == "text8":
         return _text8(place, split)
     if not sources.is_files(place):
         field = recipe.tfds_field if place.startswith("tfds:") else ""
-        return sources.open_source(place, field or recipe.field, "line", split)
-    files = _local_files(recipe, place, split)
-    source = sources.from_files(files, recipe.field, "line")
-    if format_of(files[0]) != "text":
+        return sources.open_source(place, _as_published(field or recipe.field), split)
+    files, config = _local_files(recipe, place, split), _as_published(recipe.field)
+    if (kind := format_of(files[0])) != format_of(files[0], config):
+        config = dataclasses.replace(config, format=kind)
+    source = sources.from_files(files, config)
+    if not storage.as_path(place).is_dir():  # Files that the user picked may be of any split.
+        named = {listing.split_in(file.name) or file.name for file in files}
+        source = dataclasses.replace(source, split=", ".join(sorted(named)))
+    if kind != "text":
         return source
     if (restore := recipe.restore_line) is None:
         raise UserError(f"{files[0]} is plain text. Give {name} as Parquet or JSON Lines.")
-    return dataclasses.replace(
-        source, read=lambda: ((restore(line), True) for line in _documents(source))
-    )
+    blanks = recipe.blank_records and revision > 1
+
+    def read() -> Iterator[Part]:
+        for line in itertools.chain.from_iterable(map(readers.lines, files)):
+            if line.strip():
+                yield restore(line.removesuffix("\n")), True
+            elif line and blanks:
+                yield "", True
+
+    identity = [source.identity, "blank records"] if blanks else source.identity
+    return dataclasses.replace(source, identity=identity, read=read)
 
 
 def _local_files(recipe: Recipe, copy: str, split: str) -> list[epath.Path]:
-    root, files = storage.as_path(copy), sources.list_files(copy)
+    root, files = storage.as_path(copy), listing.list_files(copy)
     if not root.is_dir():  # the user has picked the files
         if split != recipe.evaluation:
             raise UserError(f"Training needs both splits. Give the folder that holds {copy}.")
@@ -224,8 +249,9 @@ def _before_tail(source: Source, tail: int) -> int:
 
 def _text8(place: str, split: str) -> Source:
     """The first 90% or the last 5% of the file, in whole documents of 256 characters."""
-    files = [_download(place)] if _is_url(place) else sources.list_files(place)
-    whole = sources.from_files([f for f in files if f.stem == "text8"][:1] or files, "", "file")
+    files = [_download(place)] if _is_url(place) else listing.list_files(place)
+    files = [file for file in files if file.stem == "text8"][:1] or files
+    whole = sources.from_files(files, _as_published("text", "file"))
 
     def read() -> Iterator[Part]:
         text = "".join(_documents(whole))

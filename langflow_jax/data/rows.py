@@ -9,7 +9,7 @@ import numpy as np
 from etils import epath
 from jaxtyping import Bool, Int
 
-from langflow_jax import storage
+from langflow_jax import heartbeat, limits, storage
 from langflow_jax.errors import UserError
 
 Indices = Int[np.ndarray, " rows"]
@@ -46,6 +46,19 @@ class Rows:
         tokens, mask = self.take(indices)
         return tokens.astype(np.int32), mask
 
+    def batches(self, order: Indices | None = None) -> Iterator[Batch]:
+        """All the rows, or those in `order`, a million tokens or so at a time."""
+        for chunk in chunks(len(self if order is None else order), self.length):
+            heartbeat.beat()
+            yield self.read(np.r_[chunk] if order is None else order[chunk])
+
+    def checksum(self) -> str:
+        content = hashlib.sha256()
+        for batch in self.batches():
+            for array in batch[: 1 + self.padded]:
+                content.update(np.ascontiguousarray(array).data)
+        return content.hexdigest()
+
     def save(self, folder: epath.PathLike) -> None:
         """Writes a copy that `load_rows` opens without the corpus."""
         folder = storage.as_path(folder)
@@ -54,26 +67,49 @@ class Rows:
                 raise UserError(f"{folder} holds other rows. Choose another folder.")
             return
         folder.mkdir(parents=True, exist_ok=True)
-        pieces = list(chunks(len(self), self.length))
-        largest = max(self.read(np.r_[piece])[0].max() for piece in pieces)
+        largest = max(tokens.max() for tokens, _ in self.batches())
         arrays = [("tokens.npy", np.min_scalar_type(largest).str), ("mask.npy", "|b1")]
         for which, (name, dtype) in enumerate(arrays[: 1 + self.padded]):
             with (folder / name).open("wb") as file:
                 header = {"descr": dtype, "fortran_order": False, "shape": (len(self), self.length)}
                 np.lib.format.write_array_header_1_0(file, header)
-                for piece in pieces:
-                    file.write(np.asarray(self.read(np.r_[piece])[which], dtype).tobytes())
+                for batch in self.batches():
+                    file.write(np.asarray(batch[which], dtype).tobytes())
+        if self.labels:
+            with (folder / "labels.npy").open("wb") as file:
+                np.save(file, self.labels(np.arange(len(self))))
+        self.describe(folder)
+
+    def describe(self, folder: epath.Path) -> None:
         keys = ("padded", "fingerprint", "protocol", "bytes_per_token")
-        storage.write_json(folder / "rows.json", {key: getattr(self, key) for key in keys})
+        about = {key: getattr(self, key) for key in keys} | {"checksum": self.checksum()}
+        storage.write_json(folder / "rows.json", about)
+
+
+SAVED = ("rows.json", "tokens.npy", "mask.npy", "labels.npy")
+"""The files that `Rows.save` may write."""
 
 
 def load_rows(folder: epath.PathLike) -> Rows:
-    """The rows that `Rows.save` wrote."""
+    """The rows that `Rows.save` wrote. Those of format 1 have no checksum."""
     folder = storage.as_path(folder)
     saved = storage.read_json(folder / "rows.json")
-    tokens = map_array(folder / "tokens.npy")
+    checksum, tokens = saved.pop("checksum", None), map_array(folder / "tokens.npy")
     mask = map_array(folder / "mask.npy") if saved["padded"] else None
-    return Rows(len(tokens), tokens.shape[1], take=_indexer(tokens, mask), **saved)
+    if (folder / "labels.npy").exists():
+        saved["labels"] = map_array(folder / "labels.npy").__getitem__
+    if tokens.ndim == 2 and (mask is None or mask.shape == tokens.shape):
+        rows = Rows(len(tokens), tokens.shape[1], take=_indexer(tokens, mask), **saved)
+        if checksum is None or checksum == rows.checksum():
+            return rows
+    raise UserError(
+        f"The rows in {folder} have changed since they were saved: their checksum is wrong. "
+        "Restore the folder, or name other data with --data."
+    )
+
+
+def share_label(share: float) -> str:
+    return f"held-out {float(f'{100 * share:.3g}'):g}%"
 
 
 def rows_from_array(tokens: Any, mask: Any = None, *, name: str = "array") -> Rows:
@@ -89,10 +125,12 @@ def rows_from_array(tokens: Any, mask: Any = None, *, name: str = "array") -> Ro
             f"{name} must be integers of shape [rows, length], not {tokens.dtype} of shape "
             f"{list(tokens.shape)}."
         )
-    if tokens.min() < 0 or tokens.max() >= 2**31:
+    if tokens.min() < 0 or tokens.max() >= limits.VOCABULARY:
         raise UserError(
-            f"{name} holds ids from {tokens.min()} to {tokens.max()}. They must lie in [0, 2³¹)."
+            f"{name} holds ids from {tokens.min()} to {tokens.max()}. They must lie from 0 to "
+            f"below the limit of {limits.VOCABULARY:,} on a vocabulary."
         )
+    limits.check_count(f"The length of a row of {name}", tokens.shape[1], limits.LENGTH)
     content = hashlib.sha256()
     for chunk in chunks(*tokens.shape):
         content.update(np.ascontiguousarray(tokens[chunk], "<i4").data)
@@ -128,8 +166,8 @@ def map_array(path: epath.Path) -> np.ndarray:
 
 
 def chunks(count: int, length: int) -> Iterator[slice]:
-    """Covers `count` rows a few million tokens at a time."""
-    step = max(1, (1 << 22) // length)
+    """Covers `count` rows a million tokens or so at a time."""
+    step = max(1, (1 << 20) // length)
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 

@@ -1,28 +1,25 @@
 """Finds the documents that a name stands for: files, a data set or the quick start's corpus."""
 
 import dataclasses
-import glob
 import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from etils import epath
 
 from langflow_jax import storage
-from langflow_jax.data import hub, python_docs, readers
-from langflow_jax.data.prepared import PROGRESS
+from langflow_jax.data import hub, listing, python_docs, readers
+from langflow_jax.data.config import FORMATS, DataConfig
+from langflow_jax.data.formats import format_of
 from langflow_jax.data.readers import Part
-from langflow_jax.data.tokenizer import DESCRIPTION
-from langflow_jax.errors import UserError
+from langflow_jax.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
 _DATA_SET = re.compile(r"(hf|tfds):([^:/][^:]*)(?::(.+))?")
-_OURS = (PROGRESS, DESCRIPTION, "heldout/rows.json")
-"""What marks a folder as an unfinished corpus, a whole one, or a run."""
+_INSTEAD = {"validation": "test", "test": "validation"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,12 +32,16 @@ class Source:
     count: Callable[[], int]
     paths: Callable[[], Iterator[epath.Path]] | None = None
     """The files that hold the documents, if files do."""
+    follows: tuple[str, ...] = ()
+    """The settings that say how it is read."""
+    split: str = ""
+    """Which of a folder's named splits this is, if it has any."""
 
 
 def open_source(
-    name: str, field: str, document: str, split: str = "train", without: Sequence[epath.Path] = ()
+    name: str, config: DataConfig, split: str = "train", without: Sequence[epath.Path] = ()
 ) -> Source:
-    """`split` applies to a data set whose name gives none; `without` are files to pass over."""
+    """`split` applies to a source that has several; `without` are files to pass over."""
     if name == "python-docs":
         return Source(
             [storage.stamp(epath.Path(file)) for file in python_docs.source_files()],
@@ -49,84 +50,65 @@ def open_source(
         )
     if match := _DATA_SET.fullmatch(name):
         if match[1] == "tfds":
-            return _from_tfds(match[2], match[3] or split, field)
-        identity, files = hub.find_split(match[2], match[3] or split)
-        return _from_paths(identity, files, field, document)
-    skipped = set(map(_canonical, without))
-    found = [path for path in list_files(name) if _canonical(path) not in skipped]
-    if not found:
-        raise UserError(f"All of {name} is held out, which leaves nothing to train on.")
-    if len(formats := {readers.format_of(path): path for path in found}) > 1:
-        raise UserError(
-            f"{name} mixes kinds of file, such as {' and '.join(p.name for p in formats.values())}."
-            " Choose the data with a glob, as in 'folder/*.jsonl'."
+            return _from_tfds(match[2], match[3] or split, config.field)
+        identity, names, paths = hub.find_split(match[2], match[3] or split)
+        return _from_paths(identity, paths, format_of(names[0], config), config)
+    files, split = choose_files(name, config, split, without)
+    return dataclasses.replace(from_files(files, config), split=split)
+
+
+def choose_files(
+    name: str, config: DataConfig, split: str, without: Sequence[epath.Path] = ()
+) -> tuple[listing.Files, str]:
+    """The files to read, all of one format, and the named split that they are, if any."""
+    listed = files = listing.list_files(name)
+    if config.revision > 1:
+        files = listing.data_files(listed)
+    if splits := listing.named_splits(files) if config.revision > 1 else {}:
+        files = splits[split := split if split in splits else _INSTEAD[split]]
+    skipped = set(map(listing.canonical, without))
+    files = [file for file in files if listing.canonical(file) not in skipped]
+    require(files, f"All of {name} is held out, and would overlap any text to train on.")
+    kinds = {format_of(file, config): file for file in files}
+    require(
+        len(kinds) == 1,
+        f"{name} mixes kinds of file, such as {' and '.join(x.name for x in kinds.values())}. "
+        "Choose the data with a glob, as in 'folder/*.jsonl'.",
+    )
+    if len(listed) > 1:
+        rest = sorted(set(listed) - set(files), key=str)
+        log.info(
+            f"Reading {len(files):,} file(s) of {name}{f' as its {split} split' * bool(splits)}: "
+            f"{listing.some(files)}.{f' Passing over {listing.some(rest)}.' * bool(rest)}"
         )
-    return from_files(found, field, document)
+    return files, split if splits else ""
 
 
 def is_files(name: str) -> bool:
     return name != "python-docs" and not _DATA_SET.fullmatch(name)
 
 
-def from_files(paths: Sequence[epath.Path], field: str, document: str) -> Source:
+def from_files(paths: Sequence[epath.Path], config: DataConfig) -> Source:
     try:
         identity = [[path.name, storage.stamp(path)] for path in paths]
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    return _from_paths(identity, lambda: iter(paths), field, document)
+    return _from_paths(identity, lambda: iter(paths), format_of(paths[0], config), config)
 
 
 def _from_paths(
-    identity: Any, paths: Callable[[], Iterator[epath.Path]], field: str, document: str
+    identity: Any, paths: Callable[[], Iterator[epath.Path]], kind: str, config: DataConfig
 ) -> Source:
+    identity = [identity, config.field, config.unit]
+    if config.revision > 1 or config.delimiter or config.format != "auto":
+        identity += [config.delimiter, config.format]
     return Source(
-        [identity, field, document],
-        lambda: (part for path in paths() for part in readers.read_file(path, field, document)),
-        lambda: sum(readers.count_documents(path, field, document) for path in paths()),
+        identity,
+        lambda: (part for path in paths() for part in readers.read_file(path, config)),
+        lambda: sum(hub.count_documents(path, config) for path in paths()),
         paths,
+        ("format", *FORMATS.get(kind, ())),
     )
-
-
-def list_files(name: str) -> list[epath.Path]:
-    """A file, the visible files under a folder, or the matches of a glob, in order of name."""
-    path = storage.as_path(name)
-    if path.exists():
-        matches = [path]
-    elif not (wildcard := re.search(r"[^/]*[*?[].*", str(path))):
-        raise UserError(
-            f"{name} does not exist. Give a file, a folder, a glob, hf:OWNER/NAME, tfds:NAME "
-            "or the name of a recipe."
-        )
-    elif storage.is_remote(path):
-        if "**" in name:
-            raise UserError(f"{name}: ** is not available in a bucket. Use * or name the folder.")
-        matches = list(epath.Path(str(path)[: wildcard.start()]).glob(wildcard[0]))
-    else:  # epath has no `**`
-        matches = list(map(epath.Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    files = sorted({file for match in matches for file in _files_under(match)}, key=str)
-    if not files:
-        raise UserError(f"There are no files in {name}. Check the path.")
-    return files
-
-
-def _files_under(path: epath.Path) -> Iterator[epath.Path]:
-    if not path.is_dir():
-        if not storage.is_remote(path) and Path(path).exists() and not Path(path).is_file():
-            raise UserError(
-                f"{path} is a pipe or device, which cannot be read twice. Save it first."
-            )
-        yield path
-        return
-    if any((path / name).exists() for name in _OURS):
-        log.warning("Passing over %s, which langflow-jax wrote", path)
-        return
-    for child in storage.children(path):
-        if not child.name.startswith("."):
-            yield from _files_under(child)
-
-
-def _canonical(path: epath.Path) -> str:
-    return str(path if storage.is_remote(path) else path.resolve())
 
 
 def _from_tfds(name: str, split: str, field: str) -> Source:
@@ -152,5 +134,5 @@ def _from_tfds(name: str, split: str, field: str) -> Source:
                 where = f"tfds:{name}, record {index}"
                 yield " ".join(readers.text_of(record, f, where) for f in field.split("+")), True
 
-    stamps = [storage.stamp(path) for path in list_files(str(builder.data_path))]
-    return Source([stamps, split, field], read, lambda: len(records))
+    stamps = [storage.stamp(path) for path in listing.list_files(str(builder.data_path))]
+    return Source([stamps, split, field], read, lambda: len(records), follows=("field",))

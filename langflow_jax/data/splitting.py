@@ -1,10 +1,11 @@
 """Cuts documents into passages and deals them to the training and held-out splits."""
 
-import bisect
 import dataclasses
 import hashlib
 import itertools
+import operator
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,8 +15,10 @@ TRAIN, HELDOUT = "train", "heldout"
 
 PASSAGE_SIZE = 1 << 20
 """Characters. Longer documents are tokenised in several passages, to bound memory."""
-LOOKAHEAD = 1 << 24
-"""Characters read ahead, to learn whether a corpus is small."""
+LOOKAHEAD = 1 << 20
+"""Characters read ahead, to learn whether a corpus is too small to fill both splits."""
+TOO_LITTLE = 64
+"""Characters. A split with fewer would not fill even a short row."""
 
 # A single space between words is where a cut changes no token.
 _UP_TO_LAST_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)
@@ -39,6 +42,8 @@ class Text:
     splits: dict[str, str]
     """For each split that is present, how it was chosen."""
     read: Callable[[], Iterator[Passage]]
+    about: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """For the manifest: the files that are read, and with which settings."""
 
 
 def cut(parts: Iterable[Part], size: int) -> Iterator[Part]:
@@ -68,51 +73,90 @@ def all_to(split: str, parts: Iterable[Part]) -> Iterator[Passage]:
     return (Passage(split, text, last) for text, last in cut(parts, PASSAGE_SIZE))
 
 
-def hold_out(parts: Iterable[Part], share: float) -> Iterator[Passage]:
-    """Holds out the documents whose hash is low, so that all copies of one fall on the same side.
-
-    A document too long for the share, such as a file that is all one line, is dealt out in
-    passages, and ends wherever it changes sides.
-    """
-    parts = iter(parts)
-    head, whole = _take(parts)
-    characters = sum(len(text) for text, _ in head)
-    size = min(max(int(share * characters / 2), 64), PASSAGE_SIZE) if whole else PASSAGE_SIZE
-    pieces = cut(itertools.chain(head, parts), size)
-    head, _ = _take(pieces)
-    threshold = _threshold([text for text, _ in head], share, whole)
-    passages = (
-        Passage(HELDOUT if _hash(text) < threshold else TRAIN, text, last)
-        for text, last in itertools.chain(head, pieces)
-    )
-    for passage, following in itertools.pairwise(itertools.chain(passages, [None])):
-        assert passage is not None
-        leaves = not passage.last and following is not None and following.split != passage.split
-        yield passage._replace(last=True) if leaves else passage
-
-
-def _take(parts: Iterator[Part]) -> tuple[list[Part], bool]:
-    """The first parts, and whether they are all there is."""
-    head, room = [], LOOKAHEAD
-    for part in parts:
-        head.append(part)
-        room -= max(len(part[0]), 32)  # bounds the number of tiny documents too
-        if room < 0:
-            break
-    return head, room >= 0
-
-
-def _hash(text: str) -> int:
+def text_hash(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.strip().encode()).digest()[:8])
 
 
-def _threshold(texts: list[str], share: float, whole: bool) -> int:
-    """The hash below which text is held out.
+class Rule(NamedTuple):
+    """Decides a text's side from that text alone, so that its copies fall on the same one.
 
-    In a large corpus that is `share` of the range of hashes. A small one could then have too
-    little or none, so its hashes are ranked instead. Either way, each side gets one of `texts`.
+    A short document goes whole, by its hash. A long one goes in stretches, each by the hash of the
+    text just before it. Stretches end where the text there says so, and so an edit moves only
+    those near it, and adding to the end moves none.
     """
-    ranked = sorted((_hash(text), len(text)) for text in texts) or [(0, 0)]
-    totals = list(itertools.accumulate(length for _, length in ranked))
-    highest = ranked[bisect.bisect_left(totals, share * totals[-1])][0] if whole else share * 2**64
-    return min(max(int(highest), ranked[0][0]) + 1, ranked[-1][0])
+
+    share: float
+    least: int = 1024
+    """Characters in a stretch, which runs on to a line's or sentence's end: a third more."""
+    whole: int = 8192
+    """Characters in the longest document that goes whole."""
+
+    def side(self, text: str) -> str:
+        return HELDOUT if text_hash(text) < self.share * 2**64 else TRAIN
+
+    def end(self, text: str, start: int) -> int:
+        """Of the stretch that starts there. It may lie past the end of the text."""
+        first, most = start + self.least, start + 4 * self.least
+        for mark in ("\n", ". "):
+            if (previous := text.rfind(mark, start, first)) < 0:
+                continue
+            while (at := text.find(mark, previous + 1, most)) >= 0:
+                # The odds follow the line's length, so that short lines make no shorter stretches.
+                if zlib.crc32(text[at - 16 : at].encode()) % (self.least // 4) < at - previous:
+                    return max(at + 1, first)
+                previous = at
+            first = most - self.least // 4
+            break
+        return gap if (gap := text.find(" ", first, most)) >= 0 else most
+
+    def deal(self, parts: Iterable[Part]) -> Iterator[Passage]:
+        """Each document, with an end wherever it changes sides."""
+        held, side = "", ""
+        for part, last in parts:
+            text = held + part
+            if not side and len(text) <= self.whole:
+                held = "" if last else text
+                if last:
+                    yield Passage(self.side(text), text, True)
+                continue
+            side, begun, start = side or self.side(text[: self.least][::-1]), 0, 0
+            while (last or len(text) - start > 4 * self.least) and (
+                end := self.end(text, start)
+            ) < len(text):
+                if (following := self.side(text[end - self.least : end])) != side:
+                    yield Passage(side, text[begun:end], True)
+                    side, begun = following, end
+                start = end
+            yield Passage(side, text[begun : None if last else start], last)
+            held, side = ("", "") if last else (text[start:], side)
+
+
+def hold_out(parts: Iterable[Part], share: float) -> Iterator[Passage]:
+    """Holds out about `share` of the text, by `Rule`."""
+    passages, head = Rule(share).deal(parts), []
+    sizes = {TRAIN: 0, HELDOUT: 0}
+    for passage in passages:
+        head.append(passage)
+        sizes[passage.split] += len(passage.text)
+        if min(sizes.values()) >= TOO_LITTLE or sum(sizes.values()) > LOOKAHEAD:
+            break
+    else:
+        head = _too_small(head, share, TRAIN if sizes[TRAIN] >= TOO_LITTLE else None)
+    for split, own in itertools.groupby(itertools.chain(head, passages), operator.itemgetter(0)):
+        yield from all_to(split, map(operator.itemgetter(1, 2), own))
+
+
+def _too_small(passages: list[Passage], share: float, again: str | None) -> list[Passage]:
+    """Deals one split again, or both, in shorter stretches and if need be at a larger share.
+
+    That only adds to what the rule holds out. So as such a corpus grows, held-out text may come to
+    be trained on, but training text is never held out.
+    """
+    kept = [passage for passage in passages if again and passage.split != again]
+    parts = [(text, last) for split, text, last in passages if again in (None, split)]
+    while True:
+        dealt = list(Rule(share, least=48, whole=128).deal(parts))
+        size = sum(len(text) for split, text, _ in dealt if split == HELDOUT)
+        if size >= min(2 * TOO_LITTLE, sum(len(text) for text, _ in parts) / 4) or share > 0.5:
+            return kept + dealt
+        share *= 1.25

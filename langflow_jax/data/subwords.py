@@ -4,6 +4,7 @@ import functools
 import io
 import json
 import random
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -109,6 +110,13 @@ class HuggingFace(Tokenizer):
                 text = text.replace(spaced, spaced.strip())
         return text
 
+    def byte_lengths(self, ids: Ids) -> Ids:
+        lengths = super().byte_lengths(ids)
+        if (self._spec.get("decoder") or {}).get("type") == "ByteLevel":  # a letter for each byte
+            spelt = [len(self._decoder.id_to_token(token) or "") for token in ids.tolist()]
+            return np.where(lengths > 0, spelt, 0)
+        return lengths
+
     def _content(self) -> Any:
         model = self._spec["model"]
         merges = [m if isinstance(m, str) else " ".join(m) for m in model.get("merges", [])]
@@ -191,5 +199,9 @@ def train_sentencepiece(texts: Iterable[str], size: int, sample: int = 200_000) 
         )
     except (RuntimeError, ValueError) as error:
         reason = str(error).rpartition("] ")[2]
+        if least := re.search(r"required_chars\. \d+ vs (\d+)", reason):
+            reason = f"its bytes and characters need {least[1]}. Raise the size, or use chars."
+        elif most := re.search(r"value <= (\d+)", reason):
+            reason = f"it gives at most {most[1]} tokens. Lower the size, or use chars."
         raise UserError(f"Cannot train sentencepiece:{size} on this text: {reason}") from error
     return SentencePiece(f"sentencepiece:{size}", model.getvalue())

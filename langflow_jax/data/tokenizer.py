@@ -1,15 +1,15 @@
-"""What every tokenizer offers, and the two that need no model file."""
+"""What every tokenizer offers, and those of bytes and characters."""
 
 import itertools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 from etils import epath
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from langflow_jax import storage
 from langflow_jax.errors import UserError
@@ -51,6 +51,26 @@ class Tokenizer(ABC):
     def decode(self, ids: Ids | Sequence[int]) -> str:
         """Spells special tokens out, as the Gen. PPL protocol needs."""
         return self._decode(np.asarray(ids).tolist())
+
+    def byte_lengths(self, ids: Ids) -> Ids:
+        """About how many UTF-8 bytes of text each stands for. BOS and the like stand for none."""
+        word = self.encode(["a"])[0].tolist()  # Some spaces are only written after a word.
+
+        def length(token: int) -> int:
+            added = self._decode([*word, token]).removeprefix(self._decode(word))
+            return len(added.replace("\ufffd", "?").encode())  # a part of a character
+
+        none, known = self.special_ids, self.vocab_size
+        return np.array([0 if x in none or x >= known else length(x) for x in ids.tolist()], int)
+
+    @property
+    def special_ids(self) -> set[int]:
+        """Those that packing adds."""
+        return {x for x in (self.bos_id, self.eos_id, self.pad_id, self.sep_id) if x is not None}
+
+    def is_unknown(self, ids: Ids) -> Bool[np.ndarray, " tokens"]:
+        """Where they stand for text that the tokenizer cannot spell."""
+        return ids == (-1 if self.unk_id in (None, self.eos_id) else self.unk_id)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -98,6 +118,34 @@ class Bytes(Tokenizer):
     def _decode(self, ids: list[int]) -> str:
         spellings = {self.eos_id: "<|endoftext|>"}
         return decode_runs(ids, spellings, lambda run: bytes(run).decode(errors="replace"))
+
+
+class Characters(Tokenizer):
+    """A corpus's own characters in order, then a token for any other, then BOS and EOS as one."""
+
+    kind = name = "chars"
+    model_file = "characters.txt"
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        seen: set[str] = set()
+        for text in texts:
+            seen.update(text)
+        self._alphabet = "".join(sorted(seen))
+        self.model, self.unk_id = self._alphabet.encode(), len(seen)
+        self.bos_id = self.eos_id = len(seen) + 1
+        self.vocab_size = len(seen) + 2
+        self._ids = np.full(0x110000, self.unk_id, np.int32)
+        self._ids[list(map(ord, self._alphabet))] = np.arange(len(seen))
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        return [self._ids[np.frombuffer(text.encode("utf-32-le"), "<u4")] for text in texts]
+
+    def _decode(self, ids: list[int]) -> str:
+        spellings = {self.eos_id: "<|endoftext|>", self.eos_id - 1: "\ufffd"}
+        return "".join(spellings.get(token) or self._alphabet[token] for token in ids)
+
+    def _content(self) -> Any:
+        return self._alphabet
 
 
 class Text8(Tokenizer):

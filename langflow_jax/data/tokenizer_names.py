@@ -6,27 +6,35 @@ from typing import Any
 
 from etils import epath
 
-from langflow_jax import storage
+from langflow_jax import limits, storage
 from langflow_jax.data.subwords import HuggingFace, SentencePiece
-from langflow_jax.data.tokenizer import DESCRIPTION, Bytes, Text8, Tokenizer
+from langflow_jax.data.tokenizer import DESCRIPTION, Bytes, Characters, Text8, Tokenizer
 from langflow_jax.errors import UserError
 
 _BUILT_IN = {"bytes": Bytes, "text8": Text8}
 _ROLES = ("bos", "eos", "mask", "unk", "pad", "sep")
-_CHOICES = "Use bytes, text8, a Hub name, a tokenizer.json, a .model file or sentencepiece:SIZE."
+_CHOICES = "Use bytes, chars, text8, a Hub name, a tokenizer.json, a .model or sentencepiece:SIZE."
+WITH_FILES = {each.kind: each for each in (HuggingFace, SentencePiece, Characters)}
+FILES = (DESCRIPTION, *(kind.model_file for kind in WITH_FILES.values()))
+"""All that `Tokenizer.save` may write."""
 
 
 def size_to_train(name: str) -> int | None:
     """N for `sentencepiece:N`, which names a tokenizer that has yet to be trained."""
     match = re.fullmatch(r"sentencepiece:(\d+)", name)
-    return int(match[1]) if match else None
+    limits.check_count(f"The size in {name}", size := match and int(match[1]), limits.VOCABULARY)
+    return size
+
+
+def comes_from_corpus(name: str) -> bool:
+    return name == Characters.name or size_to_train(name) is not None
 
 
 def get_tokenizer(name: str) -> Tokenizer:
     """`bytes`, `text8`, a tokenizer.json or .model file, a folder with one, or a Hub name."""
     if name in _BUILT_IN:
         return _BUILT_IN[name]()
-    if size_to_train(name) is not None:
+    if comes_from_corpus(name):
         raise UserError(f"{name} is trained on a corpus. Name the prepared folder instead.")
     path = storage.as_path(name)
     if (path / DESCRIPTION).exists():
@@ -49,14 +57,17 @@ def load_tokenizer(folder: epath.PathLike) -> Tokenizer:
     kind, name = saved["kind"], saved["name"]
     if kind in _BUILT_IN:
         return _BUILT_IN[kind]()
-    file = folder / (SentencePiece if kind == SentencePiece.kind else HuggingFace).model_file
+    file = folder / WITH_FILES.get(kind, HuggingFace).model_file
     if not file.exists():
         raise UserError(f"{file} is missing. Restore it.")
-    tokenizer = (
-        SentencePiece(name, file.read_bytes())
-        if kind == SentencePiece.kind
-        else HuggingFace(name, file.read_bytes(), {role: saved[f"{role}_id"] for role in _ROLES})
-    )
+    model = file.read_bytes()
+    tokenizer: Tokenizer
+    if kind == Characters.kind:
+        tokenizer = Characters([model.decode(errors="replace")])
+    elif kind == SentencePiece.kind:
+        tokenizer = SentencePiece(name, model)
+    else:
+        tokenizer = HuggingFace(name, model, {role: saved[f"{role}_id"] for role in _ROLES})
     if tokenizer.fingerprint != saved["fingerprint"]:
         raise UserError(f"{file} is not the tokenizer that was saved there. Restore it.")
     return tokenizer

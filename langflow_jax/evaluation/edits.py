@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from langflow_jax import randomness, sharding
+from langflow_jax import limits, randomness, sharding
 from langflow_jax.errors import require
 from langflow_jax.evaluation.runner import Runner, check_seed
 from langflow_jax.objectives import editing
@@ -57,13 +57,13 @@ def _run(
 
 
 def encode(runner: Runner, rows: Rows, intervals: int, seed: int) -> Latents:
-    require(intervals > 0, f"The number of steps must be positive, not {intervals}.")
+    limits.check_count("The number of steps", intervals, limits.STEPS)
     runner.blueprint.alphabet.check(rows)
     return _run(runner, editing.encode, rows.astype(np.int32), intervals, seed)
 
 
 def decode(runner: Runner, latents: Latents, intervals: int) -> Rows:
-    require(intervals > 0, f"The number of steps must be positive, not {intervals}.")
+    limits.check_count("The number of steps", intervals, limits.STEPS)
     dimension = runner.weights["embedding"].shape[1]
     require(
         latents.shape[2:] == (dimension,),

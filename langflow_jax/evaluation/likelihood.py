@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 import math
 from typing import Any
 
@@ -10,17 +9,19 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from langflow_jax import randomness, sharding
-from langflow_jax.data import Rows
+from langflow_jax import limits, randomness, sharding
+from langflow_jax.data import Rows, Sketch, Tokenizer, rows_from_array
 from langflow_jax.errors import require
-from langflow_jax.evaluation import journal
+from langflow_jax.evaluation import conditions, journal
 from langflow_jax.evaluation.runner import Runner, check_seed
-from langflow_jax.objectives.base import Batch, Effort, Scoring, Terms, Tokens
+from langflow_jax.objectives.base import Batch, Effort, Objective, Scoring, Terms, Tokens
 from langflow_jax.objectives.blueprint import Blueprint, Weights
+from langflow_jax.options import Idle, idle_if
 
 Results = dict[str, np.ndarray]
 
-log = logging.getLogger(__name__)
+SAFE_WEIGHT, SAFE_GAIN = 50, 6
+"""Up to these, for any number and for the norm of a layer's column, nothing comes near overflow."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,21 +43,28 @@ class Likelihood:
     bits_per_byte: float | None
     half_steps: dict[str, float] | None
     """For a solver: the `change` in `nll` at half the `steps`, with its `stderr`."""
+    overlap: float | None
+    """The share of the data that is also training text, where that is known."""
+    unknown_tokens: int
     protocol: dict[str, Any]
     row_nats: Float[np.ndarray, " rows"] = dataclasses.field(repr=False)
     """Each row's total."""
     row_tokens: Int[np.ndarray, " rows"] = dataclasses.field(repr=False)
     texts: list[dict[str, float]] | None = None
-    """Where texts were scored: the `nll` and the `tokens` of each."""
+    """Where texts were scored: the `index`, `nll` and `tokens` of each."""
 
     @property
     def ppl(self) -> float:
         return perplexity(self.nll)
 
+    @property
+    def warnings(self) -> list[str]:
+        return conditions.warnings(vars(self))
+
     def to_dict(self) -> dict[str, Any]:
         """The figures, without the rows' own."""
         shown = [field.name for field in dataclasses.fields(self) if field.repr]
-        shown = [name for name in shown if getattr(self, name) is not None]
+        shown = [name for name in shown if getattr(self, name) is not None] + ["warnings"]
         return {"nll": self.nll, "ppl": self.ppl} | {name: getattr(self, name) for name in shown}
 
 
@@ -90,10 +98,42 @@ def ratio_stderr(totals: Float[np.ndarray, " rows"], counts: Int[np.ndarray, " r
     return math.sqrt((residuals**2).sum() * size / max(size - 1, 1)) / int(counts.sum())
 
 
+def idle(objective: Objective, estimator: str | None) -> Idle:
+    """The options of a likelihood that do nothing for this model."""
+    method = objective.estimators.get(estimator or next(iter(objective.estimators), ""))
+    one_pass = not vars(objective).get("self_conditioning")
+    return {
+        **idle_if(method and method.kind == "exact", "steps", "on an exact likelihood"),
+        **idle_if(one_pass, "no_self_conditioning", "on a model without self-conditioning"),
+    }
+
+
+def require_finite(runner: Runner, weights: dict[str, np.ndarray]) -> None:
+    """Refuses weights that overflow, from which a sampler would draw rows without complaint."""
+    blueprint = runner.blueprint
+    gains = (np.linalg.norm(x, axis=0) for name, x in weights.items() if name.endswith(".kernel"))
+    with np.errstate(over="ignore"):
+        tame = all(gain.max() <= SAFE_GAIN for gain in gains)
+    if tame and all(np.abs(weights[x]).max() <= SAFE_WEIGHT for x in blueprint.parameter_names()):
+        return
+    ids = [x for x in range(min(blueprint.alphabet.size, 64)) if x != blueprint.alphabet.mask_id]
+    rows = rows_from_array(np.resize(ids, (1, blueprint.alphabet.length)))
+    scoring, once = Scoring(blueprint.objective.monitor()), (np.zeros(1, int), np.zeros(1, int))
+    (results,) = _score(
+        runner, rows, None, scoring, np.uint32(0), [(*once, Effort(4))], runner.mesh.size, None
+    )
+    require(
+        np.isfinite(_total(results)).all(),
+        "The model's output is not finite: the weights have diverged. Use an earlier checkpoint.",
+    )
+
+
 def estimate(
     runner: Runner,
     rows: Rows,
+    tokenizer: Tokenizer | None = None,
     *,
+    trained_on: Sketch | None = None,
     estimator: str | None = None,
     steps: int | None = None,
     count: int | None = None,
@@ -103,7 +143,7 @@ def estimate(
     checks: bool = True,
     identity: str | None = None,
 ) -> Likelihood:
-    """Scores the first `count` rows, each exactly once.
+    """Scores each row exactly once, or each of a sample of `count`, which the seed chooses.
 
     Some are then scored again with fresh noise, which measures `mc_stderr`, and some with half a
     solver's steps; `checks=False` skips both. A row's noise follows the seed and its entry in
@@ -118,13 +158,14 @@ def estimate(
         f"choose from {', '.join(objective.estimators)}.",
     )
     method, scoring = objective.estimators[estimator], Scoring(estimator, self_conditioning)
-    require(steps is None or steps > 0, f"The number of steps must be positive, not {steps}.")
-    require(count is None or count > 0, f"The number of rows must be positive, not {count}.")
+    limits.check_count("The number of steps", steps, limits.STEPS)
     steps = 1 if method.kind == "exact" else steps or method.steps
-    count = min(count or len(rows), len(rows))
+    count = len(chosen := conditions.choose_rows(len(rows), count, seed))
     protocol = rows.protocol | {"objective": objective.name, "estimator": estimator}
     two_pass = self_conditioning and bool(vars(objective).get("self_conditioning"))
     protocol |= {"steps": steps, "seed": seed, "self_conditioning": two_pass}
+    if count < len(rows):
+        protocol["sampled_from"] = len(rows)
     if rows.padded and method.kind != "exact":
         # A network that sees a whole row sees where its padding starts.
         protocol["given_length"] = True
@@ -135,9 +176,9 @@ def estimate(
     again = np.arange(repeated) * count // max(repeated, 1)
     # With fewer rows than repeats, a row is repeated several times.
     repeats = 1 + np.arange(repeated) - np.searchsorted(again, again)
-    passes = [(np.r_[:count, again], np.r_[np.zeros(count, int), repeats], Effort(steps))]
+    passes = [(np.r_[chosen, chosen[again]], np.r_[np.zeros(count, int), repeats], Effort(steps))]
     if checked:
-        some = (np.arange(checked) * count // checked, np.zeros(checked, int))
+        some = (chosen[np.arange(checked) * count // checked], np.zeros(checked, int))
         passes += [(*some, Effort(steps, True)), (*some, Effort(steps // 2, True))]
 
     # The checks run in batches of the same shape, which must not dwarf the work itself.
@@ -164,16 +205,7 @@ def estimate(
             "change": float(change.sum() / counts.sum()),
             "stderr": ratio_stderr(change, counts),
         }
-        if abs(half_steps["change"]) > max(0.05, 3 * half_steps["stderr"]):
-            log.warning(
-                "Half the steps move this figure by %+.2f nats, so the solver has not converged "
-                "and the figure may be no bound. Use more than %d steps.",
-                half_steps["change"],
-                steps,
-            )
-    # An unscored first position is BOS, which holds no text, unless the rows have no BOS.
-    positions = scored + count * (objective.left_to_right and protocol["packing"] != "unwrapped")
-    text_bytes = rows.bytes_per_token and rows.bytes_per_token * positions
+    text_bytes, unknown = conditions.count_text(rows, chosen, tokenizer, objective.left_to_right)
     return Likelihood(
         nll=float(nats.sum() / scored),
         stderr=max(ratio_stderr(nats, tokens), mc_stderr),
@@ -185,6 +217,8 @@ def estimate(
         terms={name: float(term[:count].sum() / scored) for name, term in first.items()},
         bits_per_byte=float(nats.sum() / math.log(2) / text_bytes) if text_bytes else None,
         half_steps=half_steps,
+        overlap=trained_on.overlap(rows, tokenizer) if trained_on else None,
+        unknown_tokens=unknown,
         protocol=protocol,
         row_nats=nats,
         row_tokens=tokens,

@@ -1,17 +1,22 @@
 """A file of users' texts or samples, held in memory."""
 
 import logging
+from typing import Any
 
 from langflow_jax.data import DataConfig, sources
 from langflow_jax.errors import require
+from langflow_jax.options import idle_if, refuse_idle
 
 log = logging.getLogger(__name__)
 
 
-def read_texts(source: str, count: int | None = None, **options: str) -> list[str]:
-    """The first `count` documents. The options are `field` and `document`, as in `DataConfig`."""
-    config, texts, parts, blank = DataConfig(source, **options), [], [], 0  # type: ignore[arg-type]
-    for part, last in sources.open_source(source, config.field, config.document, "test").read():
+def read_texts(source: str, count: int | None = None, **options: Any) -> list[str]:
+    """The first `count` texts, by default one a line. The options are those of `DataConfig`."""
+    usual: dict[str, Any] = {"document": "file" if "delimiter" in options else "line"}
+    config = DataConfig(source, **usual | options)
+    opened, texts, parts, blank = sources.open_source(source, config, "test"), [], [], 0
+    refuse_idle(options, idle_if(True, options.keys() - opened.follows, f"with {source}"), "--")
+    for part, last in opened.read():
         parts.append(part)
         if last:
             text, parts = "".join(parts), []

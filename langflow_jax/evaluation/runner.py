@@ -11,15 +11,14 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from langflow_jax import heartbeat, memory, sharding
+from langflow_jax import heartbeat, limits, memory, sharding
 from langflow_jax.errors import require
 from langflow_jax.objectives.base import Sampling
 from langflow_jax.objectives.blueprint import Blueprint, Weights
 
 
 def check_seed(seed: int) -> np.uint32:
-    require(0 <= seed < 2**32, f"The seed must be from 0 to {2**32 - 1}, not {seed}.")
-    return np.uint32(seed)
+    return np.uint32(limits.check_seed(seed))
 
 
 def inference_mesh(weights: dict[str, np.ndarray]) -> Mesh:

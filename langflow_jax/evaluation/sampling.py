@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from langflow_jax import randomness, sharding
+from langflow_jax import limits, randomness, sharding
 from langflow_jax.data import Tokenizer
 from langflow_jax.errors import require
 from langflow_jax.evaluation.runner import Runner, check_seed
@@ -34,9 +34,9 @@ def choose(
         sampler in objective.samplers,
         f"{objective.name} has no sampler {sampler!r}; choose {', '.join(objective.samplers)}.",
     )
-    require(steps is None or steps > 0, f"The number of steps must be positive, not {steps}.")
+    limits.check_count("The number of steps", steps, limits.STEPS)
     length = longest if length is None else length
-    require(length > 0, f"The length must be positive, not {length}.")
+    limits.check_count("The length", length, limits.LENGTH)
     require(
         length <= longest or objective.left_to_right,
         f"{objective.name} cannot write rows longer than the {longest} tokens it was trained on.",
@@ -53,10 +53,13 @@ def choose(
     how = Sampling(sampler, objective.calls(sampler, steps, length), length, **options)
     classes = blueprint.alphabet.classes
     for valid, message in [
-        (how.temperature > 0, "The temperature must be positive."),
+        (1e-6 <= how.temperature <= 1e6, "The temperature must be positive: from 1e-6 to 1e6."),
         (0 < how.nucleus <= 1, "The nucleus must be above 0 and at most 1."),
         (how.grid in ("", "ends", "midpoints"), "The grid must be ends or midpoints."),
-        (np.isfinite([how.guidance, how.warmth]).all(), "Guidance and warmth must be finite."),
+        (
+            (np.abs([how.guidance, how.warmth, how.noise]) <= 1e6).all(),
+            "Guidance, warmth and noise must be finite, and at most 1e6.",
+        ),
         (
             how.warmth == 1 or vars(objective).get("self_conditioning"),
             "Warmth needs a model with self-conditioning.",
@@ -104,6 +107,7 @@ def generate(
         isinstance(count, int | np.integer) and count > 0,
         f"The number of samples must be a positive whole number, not {count!r}.",
     )
+    limits.check_count("The number of samples", count, limits.SAMPLES)
     given = np.full(sampling.length, -1, np.int32) if template is None else np.int32(template)
 
     sampling = dataclasses.replace(sampling, conditional=bool((given >= 0).any()))

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Int
 
+from langflow_jax import limits
 from langflow_jax.data import Tokenizer
+from langflow_jax.data.readers import undecoded
 from langflow_jax.errors import UserError, require
 from langflow_jax.objectives.blueprint import Blueprint
 
@@ -14,7 +16,7 @@ Row = Int[np.ndarray, " length"]
 Text = str | Sequence[int]
 """Text, or token ids for a model without a tokenizer."""
 
-GAP = re.compile(r"\{(\d{1,6})\}|\{(\{)|\}(\})")
+GAP = re.compile(r"\{(\d{1,18})\}|\{(\{)|\}(\})")
 
 
 def needed(tokenizer: Tokenizer | None) -> Tokenizer:
@@ -23,10 +25,25 @@ def needed(tokenizer: Tokenizer | None) -> Tokenizer:
     return tokenizer
 
 
+def _encode(text: str, tokenizer: Tokenizer) -> Row:
+    """Refuses text that the model would not see."""
+    require(undecoded(text) < 0, "The text is not UTF-8. Check the terminal's or file's encoding.")
+    (ids,) = tokenizer.encode([text])
+    if count := tokenizer.is_unknown(ids).sum():
+        letters = list(dict.fromkeys(text))
+        each = zip(letters, tokenizer.encode(letters), strict=True)
+        strangers = "".join(x for x, own in each if tokenizer.is_unknown(own).any()) or text
+        raise UserError(
+            f"The tokenizer {tokenizer.name} cannot spell {strangers[:20]!r}, so {count} of the "
+            "text's tokens would be unknown. Leave that out."
+        )
+    return ids
+
+
 def ids_of(text: Text, tokenizer: Tokenizer | None) -> Row:
     """Text follows BOS, as it does in training. Ids are taken as they are."""
     if isinstance(text, str):
-        return np.r_[needed(tokenizer).bos_id, needed(tokenizer).encode([text])[0]].astype(np.int32)
+        return np.r_[needed(tokenizer).bos_id, _encode(text, needed(tokenizer))].astype(np.int32)
     ids = np.asarray(text)
     require(
         ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size), "Give text or a list of ids."
@@ -40,9 +57,11 @@ def _with_gaps(pattern: str, tokenizer: Tokenizer) -> Row:
     for match in GAP.finditer(pattern):
         text, end = text + pattern[end : match.start()] + (match[2] or match[3] or ""), match.end()
         if match[1]:
-            pieces += [*tokenizer.encode([text]), np.full(int(match[1]), -1)]
+            size = sum(map(len, pieces)) + int(match[1])
+            limits.check_count("The length of the text with its gaps", size, limits.LENGTH)
+            pieces += [_encode(text, tokenizer), np.full(int(match[1]), -1)]
             text = ""
-    return np.concatenate([*pieces, *tokenizer.encode([text + pattern[end:]])]).astype(np.int32)
+    return np.concatenate([*pieces, _encode(text + pattern[end:], tokenizer)]).astype(np.int32)
 
 
 def template(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -16,13 +16,17 @@ from langflow_jax.evaluation.templates import needed
 class Windows:
     """Texts cut into consecutive windows, each wrapped in BOS … EOS as training rows are."""
 
-    def __init__(self, texts: Sequence[str], tokenizer: Tokenizer | None, length: int) -> None:
+    def __init__(self, texts: Mapping[int, str], tokenizer: Tokenizer | None, length: int) -> None:
+        """The texts come under their places in the user's list."""
         tokenizer, windows, owners, names = needed(tokenizer), [], [], []
         require(length > 2, f"Rows of {length} tokens leave no room for text between BOS and EOS.")
-        for number, text in enumerate(texts, 1):
-            text_of({"text": text}, "text", f"Text {number}")
-        for number, ids in enumerate(tokenizer.encode(texts)):
-            require(len(ids), f"Text {number + 1} is empty, so there is nothing to score.")
+        self.indices = list(texts)
+        for index, text in texts.items():
+            text_of({"text": text}, "text", f"Text {index + 1}")
+        for number, ids in enumerate(tokenizer.encode(list(texts.values()))):
+            require(
+                len(ids), f"Text {self.indices[number] + 1} is empty: there is nothing to score."
+            )
             name = 0
             for start in range(0, len(ids), length - 2):
                 windows.append(
@@ -43,7 +47,7 @@ class Windows:
             rows,
             protocol=rows.protocol
             | {"tokenizer": tokenizer.name, "packing": "windows", "length": length},
-            bytes_per_token=sum(len(text.encode()) for text in texts) / sizes.sum(),
+            bytes_per_token=sum(len(text.encode()) for text in texts.values()) / sizes.sum(),
         )
         self.owners, self.names = np.array(owners), np.array(names, np.uint32)
 
@@ -51,7 +55,7 @@ class Windows:
         """The figure, with each text's own added."""
         nats, tokens = (np.bincount(self.owners, x) for x in (figure.row_nats, figure.row_tokens))
         texts = [
-            {"nll": x / n, "tokens": int(n)}
-            for x, n in zip(nats.tolist(), tokens.tolist(), strict=True)
+            {"index": index, "nll": x / n, "tokens": int(n)}
+            for index, x, n in zip(self.indices, nats.tolist(), tokens.tolist(), strict=True)
         ]
         return dataclasses.replace(figure, texts=texts)

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key
 
 from langflow_jax.errors import UserError
 from langflow_jax.nn.dit import DiTConfig
+from langflow_jax.options import Idle
 from langflow_jax.randomness import Keys, stratum
 
 Tokens = Int[Array, "batch length"]
@@ -200,6 +201,14 @@ class Objective(abc.ABC):
         """The positions that the loss and the likelihood count."""
         return batch.real.at[:, 0].set(False) if self.left_to_right else batch.real
 
+    def idle(self) -> Idle:
+        """The config's keys that do nothing with these settings, which an override may not set."""
+        return {"optimizer.schedule_rate": f"on {self.name}, which learns no noise schedule here"}
+
+    def calibration_interval(self) -> int:
+        """The steps between calls of `calibrate`, or 0 for none."""
+        return 0
+
     def monitor(self) -> str:
         """The estimator that is cheap enough to run during training."""
         return next(iter(self.estimators))
@@ -227,7 +236,7 @@ class Objective(abc.ABC):
         return {}
 
     def calibrate(self, model: Any, batch: Batch, parts: int = 1) -> dict[str, Array]:
-        """New values, by name, of the buffers that each evaluation tunes on held-out rows.
+        """New values, by name, of the buffers that are tuned on held-out rows.
 
         The network fits only one of the batch's `parts` at a time: see `sharding.sum_in_parts`.
         """

@@ -21,6 +21,7 @@ from langflow_jax.nn.vocabulary import Logits
 from langflow_jax.objectives import base, tokens
 from langflow_jax.objectives.base import Alphabet, Batch, Tokens
 from langflow_jax.objectives.mdlm import weighted_cross_entropy
+from langflow_jax.options import Idle, idle_if
 from langflow_jax.randomness import Keys
 from langflow_jax.sharding import sum_in_parts
 
@@ -82,11 +83,23 @@ class BD3LM(base.Objective):
     high: float = 1.0
     """The greatest t of training."""
     search: bool = True
-    """Every `eval.every` steps, move that range to where the held-out loss varies least."""
+    """Whether to move that range, now and then, to where the held-out loss varies least."""
+    search_every: int = 10_000
+    """Steps between those searches."""
 
     def __post_init__(self) -> None:
         require(self.block_size > 0, "method.block_size must be positive.")
+        require(self.search_every >= 0, "method.search_every must not be negative.")
         require(0 < self.low <= self.high <= 1, "method.low and high need 0 < low ≤ high ≤ 1.")
+
+    def idle(self) -> Idle:
+        return {
+            **super().idle(),
+            **idle_if(not self.search, "method.search_every", "without search"),
+        }
+
+    def calibration_interval(self) -> int:
+        return self.search * self.search_every
 
     def build(self, network: DiTConfig, alphabet: Alphabet, rngs: nnx.Rngs) -> Any:
         return BlockModel(self, network, alphabet, rngs)
@@ -129,8 +142,6 @@ class BD3LM(base.Objective):
 
     def calibrate(self, model: Any, batch: Batch, parts: int = 1) -> dict[str, Array]:
         """The window in which the blocks' mean losses have the least variance."""
-        if not self.search:
-            return {}
 
         def sums(window: Array, batch: Batch) -> Float[Array, " 3"]:
             """The number of blocks, and the sums of their mean losses and of those squared."""

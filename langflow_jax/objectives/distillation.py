@@ -28,6 +28,7 @@ from langflow_jax.objectives.flow import Flow
 from langflow_jax.objectives.langflow import LangFlow
 from langflow_jax.objectives.langflow_plus import LangFlowPlus
 from langflow_jax.objectives.plaid import Plaid
+from langflow_jax.options import Idle
 
 
 class Student(base.Objective):
@@ -38,6 +39,9 @@ class Student(base.Objective):
         params = nnx.to_flat_state(nnx.state(model, nnx.Param))
         model.teacher = nnx.Dict({_slot(path): Buffer(param[...]) for path, param in params})
         return model
+
+    def idle(self) -> Idle:
+        return base.Objective.idle(self)  # The teacher's schedule stays, and its γ range is in use.
 
     def teacher(self, model: Any) -> Any:
         """The model with the frozen weights in place of its own. Class vectors freeze in both."""

@@ -19,6 +19,7 @@ from langflow_jax.nn.attention import Sight
 from langflow_jax.nn.dit import DiTConfig
 from langflow_jax.objectives import base, tokens
 from langflow_jax.objectives.base import Alphabet, Batch, Tokens
+from langflow_jax.options import Idle, idle_if
 from langflow_jax.randomness import Keys
 
 TEMPERATURE = 1e-3
@@ -54,6 +55,13 @@ class DUO(base.Objective):
     def __post_init__(self) -> None:
         require(self.curriculum_steps >= 0, "method.curriculum_steps must not be negative.")
         require(self.gamma_low < self.gamma_high, "method.gamma_low must be below gamma_high.")
+
+    def idle(self) -> Idle:
+        keys = "method.gamma_low method.gamma_high"
+        return {
+            **super().idle(),
+            **idle_if(not self.curriculum_steps, keys, "without a curriculum"),
+        }
 
     def build(self, network: DiTConfig, alphabet: Alphabet, rngs: nnx.Rngs) -> Any:
         return tokens.TokenModel(network, Resampling(alphabet.size), rngs)

@@ -17,6 +17,7 @@ from langflow_jax.nn.dit import DiT, DiTConfig, Stream, linear
 from langflow_jax.nn.vocabulary import Output, cross_entropy, embedding_table
 from langflow_jax.objectives.base import Alphabet, Batch, Buffer, Given, Loss, Tokens, Turn
 from langflow_jax.objectives.flow import Flow, ramp_at
+from langflow_jax.options import Idle, idle_if
 from langflow_jax.randomness import Keys
 from langflow_jax.sharding import whole
 
@@ -129,6 +130,13 @@ class LangFlow(Flow):
             self.schedule in ("learned", "fixed", "uniform"),
             f"method.schedule is {self.schedule!r}; choose learned, fixed or uniform.",
         )
+
+    def idle(self) -> Idle:
+        return {
+            **({} if self.schedule == "learned" else super().idle()),
+            **idle_if(self.schedule == "uniform", "method.loc method.scale", "with uniform time"),
+            **idle_if(not self.logit_term, "method.ramp_steps", "without the logit term"),
+        }
 
     def build(self, network: DiTConfig, alphabet: Alphabet, rngs: nnx.Rngs) -> Any:
         return LangFlowModel(self, network, alphabet.size, rngs)

@@ -18,6 +18,7 @@ from langflow_jax.nn.vocabulary import Output, cross_entropy, embedding_table, e
 from langflow_jax.objectives.base import Alphabet, Batch, Buffer, Loss, Turn
 from langflow_jax.objectives.denoiser import SoftmaxDenoiser
 from langflow_jax.objectives.flow import Flow, ramp_at
+from langflow_jax.options import Idle
 
 Rows = Float[Array, " batch"]
 
@@ -109,6 +110,9 @@ class Plaid(Flow):
         )
         require(self.ramp_steps >= 0, "method.ramp_steps must not be negative.")
         require(self.gamma_low < self.gamma_high, "method.gamma_low must be below gamma_high.")
+
+    def idle(self) -> Idle:
+        return {}
 
     def build(self, network: DiTConfig, alphabet: Alphabet, rngs: nnx.Rngs) -> Any:
         return PlaidModel(self, network, alphabet.size, rngs)

@@ -4,10 +4,10 @@ import dataclasses
 
 from langflow_jax.config import Config
 from langflow_jax.data import get_tokenizer, open_corpus
-from langflow_jax.data.arrays import is_array
+from langflow_jax.data.arrays import find_arrays
 from langflow_jax.data.prepared import is_prepared
 from langflow_jax.data.sources import is_files
-from langflow_jax.data.tokenizer_names import size_to_train
+from langflow_jax.data.tokenizer_names import comes_from_corpus, size_to_train
 from langflow_jax.objectives.base import Alphabet
 from langflow_jax.objectives.blueprint import Blueprint
 from langflow_jax.planning.flops import Flops, step_flops
@@ -54,10 +54,10 @@ class Plan:
 def planned_blueprint(config: Config, classes: tuple[str, ...] = ()) -> Blueprint:
     """The model that the config trains, without reading or tokenising any text."""
     data = config.data
-    if is_array(data.path) or (is_files(data.path) and is_prepared(as_path(data.path))):
-        return loop.blueprint_for(config, open_corpus(data))
-    if trained := size_to_train(data.tokenizer):
-        size, mask_id = trained, None
+    if find_arrays(data.path, data) or (is_files(data.path) and is_prepared(as_path(data.path))):
+        return loop.blueprint_for(config, open_corpus(data, asked=()))
+    if comes_from_corpus(data.tokenizer):  # `chars` is planned with as many as there are bytes
+        size, mask_id = size_to_train(data.tokenizer) or 256, None
     elif data.tokenizer in PUBLISHED:
         size, mask_id = PUBLISHED[data.tokenizer]
     else:

@@ -9,7 +9,7 @@ from unittest import mock
 
 from jax.sharding import AbstractMesh
 
-from langflow_jax import sharding
+from langflow_jax import limits, sharding
 from langflow_jax.errors import UserError, require
 from langflow_jax.memory import Room
 
@@ -64,7 +64,8 @@ class Topology:
                 "v5e-256 or h100-8."
             )
         chip, size = CHIPS[match[1]], int(match[2])
-        require(slices > 0, f"The number of slices must be positive, not {slices}.")
+        limits.check_count("The number of slices", slices)
+        limits.check_count("The number of chips", slices * size, limits.CHIPS)
         require(size % chip.counted_as == 0, f"{name} counts cores, so its size must be even.")
         chips = slices * size // chip.counted_as
         if chip.host and size > chip.host:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from langflow_jax.evaluation import conditions
 from langflow_jax.results import Result
 
 Entry = dict[str, Any]
@@ -48,9 +49,17 @@ def counted(name: str) -> Callable[[Entry], str | None]:
 def perplexity(entry: Entry) -> str:
     """Marked, so that even by itself it does not pass for another kind."""
     value = number(entry["ppl"], 2)
-    return {"exact": value, "bound": f"≤ {value}", "not_a_bound": f"{value} (no bound)"}[
-        entry["kind"]
-    ]
+    marked = {"exact": value, "bound": f"≤ {value}", "not_a_bound": f"{value} (no bound)"}
+    return marked[entry["kind"]] + " (see warning)" * bool(warnings(entry))
+
+
+def kind(entry: Entry) -> str:
+    name = "UNCONVERGED, may be no bound" if conditions.unconverged(entry) else KINDS[entry["kind"]]
+    return name + ", given length" * ("given_length" in entry)
+
+
+def warnings(entry: Entry) -> str | None:
+    return " ".join(entry.get("warnings") or conditions.warnings(entry)) or None
 
 
 def estimator(entry: Entry) -> str:
@@ -90,7 +99,7 @@ def data(entry: Entry) -> str:
 
 FIGURES: dict[str, Columns] = {
     "likelihood": {
-        "Kind": lambda entry: KINDS[entry["kind"]] + ", given length" * ("given_length" in entry),
+        "Kind": kind,
         "Nats a token": with_error("nll", 4, "stderr"),
         "Perplexity": perplexity,
         "Bits a byte": with_error("bits_per_byte", 3),
@@ -109,6 +118,10 @@ FIGURES: dict[str, Columns] = {
 SETTINGS: dict[str, Columns] = {
     "likelihood": {"Estimator": estimator, "Weights": weights},
     "generation": {"Calls": counted("calls"), "Sampler": sampler, "Weights": weights},
+}
+CONDITIONS: Columns = {
+    "Training seed": lambda entry: entry.get("training_seed"),
+    "Evaluation seed": lambda entry: entry.get("seed"),
 }
 
 

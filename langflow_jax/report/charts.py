@@ -10,7 +10,7 @@ from langflow_jax.report import cells
 from langflow_jax.report.cells import Entry
 from langflow_jax.report.drawing import GREY, PALETTE, Chart, Series
 from langflow_jax.report.subjects import Subject
-from langflow_jax.report.tables import Table, grouped, protocol
+from langflow_jax.report.tables import Table, grouped, per_same_tokens, protocol
 
 MOST_POINTS = 400
 STEP, CALLS, NATS, GEN_PPL = "training step", "network calls", "nats a token", "Gen. PPL"
@@ -34,7 +34,7 @@ class Charts:
         lines, seen = [], collections.Counter[str]()
         for (model, setting, seed), group in groups.items():
             group.sort(key=lambda entry: entry.get(order or x, 0))
-            label = ", ".join(filter(None, [*setting, seed and f"seed {seed}"]))
+            label = ", ".join(filter(None, [*setting, seed and f"evaluation seed {seed}"]))
             label = f"{model} ({label})" if label else model
             error = "stderr" if y == "nll" else f"{y}_stderr"
             xs, ys, errors = ([entry[key] for entry in group] for key in (x, y, error))
@@ -55,7 +55,7 @@ class Charts:
             note = "Each objective has its own, so losses cannot be compared"
             yield Chart("Training loss", note, STEP, "loss", losses)
         monitored = [entry for subject in self.subjects for entry in subject.monitored]
-        for group in grouped(monitored, protocol).values():
+        for group in map(per_same_tokens, grouped(monitored, protocol).values()):
             lines = self._lines(group, "step", "nll", _estimate)
             lines += [
                 Series(f"{name} baseline", GREY, None, [group[0][name]], style=style)  # type: ignore[arg-type]
@@ -123,7 +123,7 @@ def _raw(entry: Entry) -> str | None:
 
 def _estimate(entry: Entry) -> tuple:
     exact = entry["kind"] == "exact"
-    return None if exact else cells.estimator(entry), cells.KINDS[entry["kind"]], _raw(entry)
+    return None if exact else cells.estimator(entry), cells.kind(entry), _raw(entry)
 
 
 def _sampler(entry: Entry) -> tuple:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import jinja2
 from etils import epath
 
-from langflow_jax import api, model_files, storage
+from langflow_jax import api, limits, model_files, storage
 from langflow_jax.errors import UserError, require
 from langflow_jax.report import cells, tables
 from langflow_jax.report.charts import Charts
@@ -35,6 +35,7 @@ def write_report(
     page = as_path(out)
     require(paths, "There is nothing to report on. Give a run's folder.")
     require(calls >= 0, f"--calls must be positive, or 0 to show no denoising, not {calls}.")
+    limits.check_count("--calls", calls or None, limits.STEPS)
     require(page.suffix.lower() in (".html", ".htm"), f"{page} is not a page. End it in .html.")
     files = [page, page.with_suffix(".md"), page.with_suffix(".csv")]
     for file, start in zip(

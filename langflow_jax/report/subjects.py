@@ -56,7 +56,8 @@ def _subject(name: str, path: str) -> Subject:
             name, path, [cells.flat(x, model=n) for x, n in zip(found, names, strict=True)]
         )
     records = read_records(workdir.metrics)
-    entries = [cells.flat(result, model=name) for result in found]
+    seed = workdir.read()["config"]["seed"]
+    entries = [cells.flat(result, model=name, training_seed=seed) for result in found]
     return Subject(name, path, entries, records, _monitored(name, workdir, records))
 
 
@@ -72,6 +73,7 @@ def _monitored(name: str, workdir: Workdir, records: list[Record]) -> list[Entry
         "self_conditioning": True,
         "weights": "averaged",
         "seed": 0,
+        "training_seed": config["seed"],
         "during_training": True,
         "data_id": rows.fingerprint,
         "rows": min(len(rows), -(-config["eval"]["tokens"] // rows.length)),

@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from langflow_jax.evaluation.conditions import unconverged
+from langflow_jax.evaluation.likelihood import perplexity
 from langflow_jax.report import cells
 from langflow_jax.report.cells import Columns, Entry
 
@@ -18,6 +20,7 @@ _CSV_COLUMNS = """objective step weights dtype kind nll stderr mc_stderr ppl bit
 half_steps_change half_steps_stderr estimator steps self_conditioning tokens rows gen_ppl
 gen_ppl_stderr entropy entropy_stderr repetition repetition_stderr mauve samples calls sampler
 scorer seed data split tokenizer packing length separator detokeniser data_id during_training sample
+training_seed overlap unknown_tokens warnings
 """
 
 
@@ -31,8 +34,28 @@ def grouped(entries: Iterable[Entry], key: Callable[[Entry], Any]) -> dict[Any, 
 def protocol(entry: Entry) -> tuple:
     """Equal for figures that can be compared. `data_id` covers tokenizer, packing and length."""
     if entry["metric"] == "likelihood":
-        return entry.get("during_training", False), 0, entry["data_id"], entry["rows"]
+        sample = entry["seed"] if "sampled_from" in entry else None
+        # Without BOS, a first token that one model does not score is text that it does not pay for.
+        scored = None if entry.get("packing") in ("wrapped", "padded") else entry["tokens"]
+        during = entry.get("during_training", False)
+        return during, 0, entry["data_id"], entry["rows"], sample, scored
     return False, 1, entry["data_id"], entry["scorer"], entry["tokenizer"], entry["length"]
+
+
+def per_same_tokens(entries: list[Entry]) -> list[Entry]:
+    """Likelihoods of one protocol over one denominator.
+
+    A left-to-right model is given each row's BOS, where the others score it. It is certain, so the
+    totals compare, and such a model's is spread over every position too.
+    """
+    tokens = max(entry["tokens"] for entry in entries)
+
+    def spread(entry: Entry) -> Entry:
+        ratio, names = entry["tokens"] / tokens, ("nll", "stderr", "mc_stderr", "unigram", "bigram")
+        scaled = {name: ratio * entry[name] for name in names if name in entry}
+        return entry | scaled | {"ppl": perplexity(scaled["nll"]), "tokens": tokens, "spread": True}
+
+    return [entry if entry["tokens"] == tokens else spread(entry) for entry in entries]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,14 +77,18 @@ class Table:
     @property
     def caption(self) -> str:
         first = self.entries[0]
-        return cells.data(first) + (f", {first['rows']:,} rows" if "rows" in first else "")
+        rows = f", {first['rows']:,} rows" if "rows" in first else ""
+        rows += f" sampled from {first['sampled_from']:,}" if "sampled_from" in first else ""
+        if any("spread" in entry for entry in self.entries):
+            rows += ". Every total is divided by all positions, also where BOS was given"
+        return cells.data(first) + rows
 
     @property
     def grid(self) -> list[list[str]]:
         columns: Columns = {"Model": operator.itemgetter("model")}
         columns["Objective"] = operator.methodcaller("get", "objective")
-        columns |= cells.FIGURES[self.metric] | cells.SETTINGS[self.metric]
-        return cells.grid(self.entries, columns | {"Seed": operator.methodcaller("get", "seed")})
+        columns |= cells.FIGURES[self.metric] | cells.SETTINGS[self.metric] | cells.CONDITIONS
+        return cells.grid(self.entries, columns | {"Warnings": cells.warnings})
 
 
 def compare(entries: list[Entry]) -> list[Table]:
@@ -71,7 +98,8 @@ def compare(entries: list[Entry]) -> list[Table]:
     for key in sorted(groups, key=lambda key: (*key[:2], groups[key][0].get("data", ""))):
         group = groups[key]
         if group[0]["metric"] == "likelihood":
-            group.sort(key=lambda x: (x["kind"] == "not_a_bound", x["nll"]))
+            group = per_same_tokens(group)
+            group.sort(key=lambda x: (x["kind"] == "not_a_bound" or unconverged(x), x["nll"]))
         else:
             group.sort(key=lambda x: (x["model"], x.get("step", 0), x.get("calls", 0)))
             real = {x["real"]["samples"]: cells.real_entry(x) for x in group if x["real"]}
@@ -88,7 +116,7 @@ def overview(tables: list[Table]) -> list[list[str]]:
     if len(tables) < 2:
         return []
     columns: Columns = {"Model": operator.itemgetter("model"), **cells.SETTINGS["likelihood"]}
-    columns["Seed"] = operator.itemgetter("seed")
+    columns |= cells.CONDITIONS
     rows: dict[tuple, Entry] = {}
     for table in tables:
         for entry in table.entries:
@@ -138,6 +166,7 @@ def to_csv(tables: list[Table]) -> str:
         for entry in table.entries:
             row = entry | {f"half_steps_{k}": x for k, x in entry.get("half_steps", {}).items()}
             row |= {"table": table.number, "sampler": cells.sampler(entry)}
+            row["warnings"] = cells.warnings(entry)
             row["sample"] = next(iter(entry.get("examples", ())), None)
             writer.writerow([inert(row.get(column)) for column in columns])
     return text.getvalue()

@@ -20,8 +20,11 @@ def describe(results: list[Result], texts: Sequence[str] = ()) -> str:
     for metric in dict.fromkeys(result["metric"] for result in results):
         entries = [cells.flat(result) for result in results if result["metric"] == metric]
         blocks += _metric(metric, entries)
+        warned = ((entry.get("data", "the samples"), cells.warnings(entry)) for entry in entries)
+        lines = dict.fromkeys(f"Warning on {data}: {text}" for data, text in warned if text)
+        blocks += ["\n".join(map(cells.printable, lines))] if lines else []
     if texts:
-        each = [x | {"text": text} for x, text in zip(results[0]["texts"], texts, strict=False)]
+        each = [x | {"text": texts[x["index"]]} for x in results[0]["texts"]]
         columns = {"Nats a token": cells.with_error("nll", 4), "Tokens": cells.counted("tokens")}
         columns["Text"] = lambda x: x["text"] if len(x["text"]) <= 60 else x["text"][:59] + "…"
         blocks.append(_aligned(cells.grid(each, columns)))
@@ -34,7 +37,7 @@ def _metric(metric: str, entries: list[Entry]) -> list[str]:
         "Objective": operator.methodcaller("get", "objective"),
         "Data": cells.data,
         **cells.SETTINGS[metric],
-        "Seed": operator.methodcaller("get", "seed"),
+        **cells.CONDITIONS,
     }
     swept = {name: cell for name, cell in protocol.items() if len(set(map(cell, entries))) > 1}
     common = {name: cell for name, cell in protocol.items() if name not in swept}

@@ -26,7 +26,7 @@ from langflow_jax.storage import is_remote
 from langflow_jax.training.state import TrainState
 
 FORMAT_VERSION = 1
-"""Of a run's folder. A release that raises it must still open every earlier one."""
+"""Of a checkpoint. A release that raises it must still open every earlier one."""
 
 COMMITTED = "commit_success.txt"
 """What orbax writes last in a bucket, where a folder cannot be renamed into place."""

@@ -1,19 +1,18 @@
 """The config with which the trainer distils a given teacher."""
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from langflow_jax.checkpoint import Checkpoint
-from langflow_jax.config import Config, override
+from langflow_jax.config import Config, ConfigFile
 from langflow_jax.discrete import duality
 from langflow_jax.errors import require
 from langflow_jax.objectives import STUDENTS
 
 
-def student_config(teacher: Checkpoint, run: Config | None, overrides: dict[str, Any]) -> Config:
+def student_config(teacher: Checkpoint, run: Config | None) -> ConfigFile:
     """The teacher's network and data, with the student's objective, length of training and rates.
 
     `run` is the config that trained the teacher, if it was trained here.
@@ -22,15 +21,12 @@ def student_config(teacher: Checkpoint, run: Config | None, overrides: dict[str,
     name = f"{blueprint.objective.name}_distilled"
     teachers = ", ".join(student.removesuffix("_distilled") for student in STUDENTS)
     require(name in STUDENTS, f"{source} is {blueprint.objective.name}; only {teachers} distil.")
-    require(
-        run or "data.path" in overrides,
-        f"{source} is not a run's folder, so name the data to use, with --config.data.path.",
-    )
     values = (run or Config.from_dict({"train": {"batch_size": 128}})).to_dict()
     values |= {"objective": name, "model": dataclasses.asdict(blueprint.network)}
     values["method"] = dataclasses.asdict(blueprint.objective)  # type: ignore[call-overload]
+    values["method"]["student_calls"] = 4
     if run is None:
-        values["data"]["length"] = blueprint.alphabet.length
+        values["data"] |= teacher.reading | {"length": blueprint.alphabet.length}
         if teacher.tokenizer:
             values["data"]["tokenizer"] = teacher.tokenizer.name
         else:
@@ -51,7 +47,7 @@ def student_config(teacher: Checkpoint, run: Config | None, overrides: dict[str,
         }
     else:
         values["eval"]["tokens"] = 0
-    return override(values, overrides)
+    return ConfigFile(Config.from_dict(values).to_dict(), stated={"train.init_from": source})
 
 
 def _gamma_range(states: int) -> dict[str, float]:

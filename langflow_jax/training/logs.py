@@ -59,6 +59,22 @@ def read_records(path: epath.Path) -> list[Record]:
         raise UserError(f"A line of {path} is not JSON ({error}). Delete that line.") from error
 
 
+def set_aside(workdir: Workdir, start: int) -> None:
+    """Copies the records after `start`, and the config that made them, before `Logs` drops them."""
+    later = [record for record in read_records(workdir.metrics) if record["step"] > start]
+    if later:
+        name = f"{later[0]['step']}-{later[-1]['step']}-{storage.digest(later)[:8]}"
+        with storage.writing(folder := workdir.superseded / name):
+            folder.mkdir(parents=True, exist_ok=True)
+            if not (folder / workdir.manifest.name).exists():
+                storage.write_bytes(folder / workdir.manifest.name, workdir.manifest.read_bytes())
+            storage.write_text(folder / workdir.metrics.name, _as_lines(later))
+
+
+def _as_lines(records: list[Record]) -> str:
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
 class Logs:
     """Writes on the first host only. Opening drops the records after `start`, which will recur.
 
@@ -91,7 +107,7 @@ class Logs:
         if is_remote(self.workdir.path):
             self.local = Workdir(self.stack.enter_context(tempfile.TemporaryDirectory()))
         kept = [record for record in read_records(self.workdir.metrics) if record["step"] <= start]
-        storage.write_text(self.local.metrics, "".join(json.dumps(r) + "\n" for r in kept))
+        storage.write_text(self.local.metrics, _as_lines(kept))
         self.stack.callback(self._flush)
         self._add(TensorBoard(Path(self.local.tensorboard), start))
         if config.train.wandb:

@@ -4,16 +4,17 @@ import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from langflow_jax import distributed, sharding
+from langflow_jax import distributed, sharding, storage
 from langflow_jax.config import Config
-from langflow_jax.data import Corpus, get_tokenizer, train_batches
+from langflow_jax.data import Corpus, train_batches
 from langflow_jax.errors import UserError, require
 from langflow_jax.objectives.base import Alphabet
 from langflow_jax.objectives.blueprint import Blueprint
@@ -21,8 +22,9 @@ from langflow_jax.training import checkpoints
 from langflow_jax.training.boards import WeightsAndBiases
 from langflow_jax.training.checkpoints import Progress, Saver
 from langflow_jax.training.fitting import Step
+from langflow_jax.training.leaks import TrainingText
 from langflow_jax.training.lock import Lock, in_use
-from langflow_jax.training.logs import Logs, Record, read_records
+from langflow_jax.training.logs import Logs, Record, read_records, set_aside
 from langflow_jax.training.monitor import Monitor
 from langflow_jax.training.rehearsal import rehearse
 from langflow_jax.training.state import TrainState, abstract_state, initial_state
@@ -43,29 +45,20 @@ def blueprint_for(config: Config, corpus: Corpus) -> Blueprint:
     )
 
 
-def resolve(config: Config, corpus: Corpus, asked: Mapping[str, object]) -> Config:
-    """The config with the data's own length and tokenizer, unless others were `asked` for."""
-    data = dataclasses.replace(config.data, length=corpus.length)
-    require(
-        "data.length" not in asked or data.length == config.data.length,
-        f"data.length is {config.data.length}, but {data.path} has rows of {data.length} tokens. "
-        "Leave it unset.",
+def resolve(config: Config, corpus: Corpus) -> Config:
+    """The config with the length, tokenizer and separator that the data really has."""
+    data = dataclasses.replace(
+        config.data,
+        length=corpus.length,
+        tokenizer=corpus.tokenizer.name if corpus.tokenizer else "none",
+        separator=corpus.reading.get("separator", config.data.separator),
     )
-    if "data.tokenizer" in asked and not config.data.tokenizer.startswith("sentencepiece:"):
-        require(
-            corpus.tokenizer
-            and corpus.tokenizer.fingerprint == get_tokenizer(data.tokenizer).fingerprint,
-            f"data.tokenizer is {data.tokenizer}, but {data.path} is tokenised already, with "
-            f"{corpus.tokenizer.name if corpus.tokenizer else 'no known tokenizer'}. "
-            "Leave it unset.",
-        )
-    if corpus.tokenizer and not data.tokenizer.startswith("sentencepiece:"):
-        data = dataclasses.replace(data, tokenizer=corpus.tokenizer.name)
     return dataclasses.replace(config, data=data)
 
 
 def train(
     config: Config,
+    source: dict[str, Any],
     corpus: Corpus,
     path: str | os.PathLike,
     starting_weights: StartingWeights,
@@ -93,8 +86,10 @@ def train(
         batches = stack.enter_context(closing(_batches(config, corpus, mesh, start)))
         with distributed.together():
             given = {} if start else starting_weights(blueprint)
+        text = TrainingText(corpus, workdir, config.train.init_from, resumed=start > 0)
+        overlap = distributed.on_first(text.overlap)
         step = fit(blueprint, corpus.train.padded)
-        monitor = Monitor(config, blueprint, corpus, mesh, step.parts)
+        monitor = Monitor(config, blueprint, corpus, mesh, step.parts, overlap)
         if not start:
             state, progress = _fresh_state(monitor, given), Progress()
             del given
@@ -105,7 +100,11 @@ def train(
             state, progress = checkpoints.restore(workdir.checkpoints, start, like)
             log.info("Resuming %s from step %d.", workdir.path, start)
 
-        workdir.write(config, blueprint, corpus)
+        distributed.on_first(lambda: set_aside(workdir, start))
+        workdir.write(config, source, blueprint, corpus)
+        with distributed.together(), storage.writing(workdir.sketch):
+            if distributed.is_first():
+                text.sketch.save(workdir.sketch)
         saver = stack.enter_context(closing(Saver(workdir.checkpoints, config.train.keep)))
         rehearse(workdir.checkpoints, mesh)
         logs = stack.enter_context(closing(Logs(workdir, config, start)))

@@ -69,6 +69,8 @@ class Monitor:
     mesh: Mesh
     parts: int
     """Of a batch, as in the training step."""
+    overlap: float | None = None
+    """The share of the held-out text that is training text too."""
 
     @functools.cached_property
     def training_sample(self) -> np.ndarray:
@@ -115,16 +117,16 @@ class Monitor:
         runner = Runner(self.blueprint, state.averaged, self.mesh, progress=False)
         record: Record = {}
         if config.tokens:
-            figure = likelihood.estimate(
-                runner, self._rows, estimator=objective.monitor(), steps=config.draws, checks=False
-            )
-            for name in ("nll", "stderr", "kind", "estimator", "tokens"):
+            how: Record = {"estimator": objective.monitor(), "steps": config.draws, "checks": False}
+            figure = likelihood.estimate(runner, self._rows, self.corpus.tokenizer, **how)
+            for name in ("nll", "stderr", "kind", "estimator", "tokens", "unknown_tokens"):
                 record[f"heldout/{name}"] = getattr(figure, name)
+            record |= {} if self.overlap is None else {"heldout/overlap": self.overlap}
             record |= self._baselines
             if curves := jax.device_get(self._run_hook(profile, state)):
                 record["profile"] = {name: curve.tolist() for name, curve in curves.items()}
         if config.samples:
-            how = sampling.choose(self.blueprint, steps=config.sample_steps)
-            rows = np.concatenate(list(sampling.generate(runner, config.samples, how)))
+            sampler = sampling.choose(self.blueprint, steps=config.sample_steps)
+            rows = np.concatenate(list(sampling.generate(runner, config.samples, sampler)))
             record["samples"] = [sampling.show(row, self.corpus.tokenizer) for row in rows]
         return record

@@ -13,7 +13,6 @@ from langflow_jax.training.workdir import Workdir
 
 ATTEMPTS = 4
 """Starts from one checkpoint that may end in a stall, a crash or a lost host."""
-RECORD = "restarts.json"
 
 
 @contextlib.contextmanager
@@ -25,8 +24,8 @@ def counted(path: str, excused: bool = False) -> Iterator[None]:
     """
     workdir, absent = Workdir(path), []
     with distributed.together():
-        # A file is left for the command to refuse.
-        if keeper := distributed.number() == 0 and not workdir.path.is_file():
+        if keeper := distributed.number() == 0:
+            workdir.require_ours()
             absent = _absent_folders(workdir)
             _count(workdir, excused)
     orderly = True
@@ -37,7 +36,7 @@ def counted(path: str, excused: bool = False) -> Iterator[None]:
         raise
     finally:
         if keeper and orderly:
-            (workdir.path / RECORD).unlink(missing_ok=True)
+            workdir.restarts.unlink(missing_ok=True)
             with contextlib.suppress(OSError):  # they are empty only if the command was refused
                 for folder in absent:
                     folder.rmdir()
@@ -52,7 +51,7 @@ def _absent_folders(workdir: Workdir) -> list[Path]:
 
 
 def _count(workdir: Workdir, excused: bool) -> None:
-    file, step = workdir.path / RECORD, max(workdir.steps(), default=0)
+    file, step = workdir.restarts, max(workdir.steps(), default=0)
     earlier = storage.read_json(file) if file.exists() else {}
     failed = max(earlier.get("starts", 0) - excused, 0) if earlier.get("step") == step else 0
     if failed >= ATTEMPTS:

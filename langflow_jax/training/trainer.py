@@ -34,11 +34,10 @@ class Agenda:
         return interval > 0 and step % interval == 0
 
     def calibrates(self, step: int) -> bool:
-        # Not at the last step as such, or raising `train.steps` would change the run.
-        return self._every(step, self.config.eval.every)
+        return self._every(step, self.config.method.calibration_interval())
 
     def evaluates(self, step: int) -> bool:
-        return self.calibrates(step) or step == self.config.train.steps
+        return self._every(step, self.config.eval.every) or step == self.config.train.steps
 
     def logs(self, step: int) -> bool:
         return self.evaluates(step) or self._every(step, self.config.train.log_every)
@@ -55,7 +54,8 @@ class Agenda:
         return 0 < train.profile_from <= step < train.profile_from + train.profile_steps
 
     def pauses(self, step: int) -> bool:
-        return self.logs(step) or self.saves(step) or self.profiles(step) != self.profiles(step + 1)
+        due = self.logs(step) or self.saves(step) or self.calibrates(step)
+        return due or self.profiles(step) != self.profiles(step + 1)
 
 
 @dataclasses.dataclass

@@ -3,8 +3,10 @@
 run.json         format version, resolved config, alphabet and the corpus's fingerprint
 tokenizer/       the tokenizer, if the data had one
 heldout/         a copy of the held-out rows, so that the run needs nothing outside itself
+trained_on.npz   a sketch of the training text, which shows a figure's overlap with it
 checkpoints/N/   the training state after N updates
 metrics.jsonl    one object for each logged step
+superseded/      records of steps that were lost with their weights, and trained again
 tensorboard/     the same figures as event files, and profiles
 evaluations/     the figures that `eval` has recorded
 wandb.json       the id of the Weights & Biases run, if there is one
@@ -21,16 +23,36 @@ from typing import Any
 from langflow_jax import distributed, settings, storage
 from langflow_jax.checkpoint import Checkpoint
 from langflow_jax.config import Config
-from langflow_jax.data import Corpus, load_rows, load_tokenizer
-from langflow_jax.errors import UserError, require
+from langflow_jax.data import Corpus, Sketch, load_rows, load_tokenizer, rows
+from langflow_jax.data.tokenizer_names import FILES
+from langflow_jax.errors import require
 from langflow_jax.objectives.blueprint import Blueprint
 from langflow_jax.storage import as_path, is_remote
 from langflow_jax.training import checkpoints
-from langflow_jax.training.checkpoints import FORMAT_VERSION
 
+FORMAT_VERSION = 2
+"""Of `run.json`. A release that raises it must still open every earlier one."""
 FREE_KEYS = ("train.", "eval.", "mesh.", "data.", "model.remat", "model.dtype", "model.attention")
 """Keys that may change on resuming. The data is compared by its content instead."""
 BOUND_KEYS = ("train.batch_size", "train.init_from")
+
+
+def config_of(record: dict[str, Any]) -> Config:
+    return Config.from_dict(record["config"])
+
+
+def _from_format_1(record: dict[str, Any], heldout: dict[str, Any]) -> dict[str, Any]:
+    """Says in so many words what that format left to the code."""
+    config = record["config"]
+    config["data"]["revision"] = 1
+    if config["objective"] == "bd3lm":
+        config["method"]["search_every"] = config["eval"]["every"]
+    reading = {key: config["data"][key] for key in ("field", "document", "separator", "packing")}
+    if "source" in (protocol := heldout.get("protocol", {})):  # a recipe
+        reading["document"] = "auto"
+    if protocol.get("packing") in ("wrapped", "unwrapped"):  # a prepared folder brings its own
+        reading["separator"] = protocol["separator"]
+    return record | {"reading": reading}
 
 
 class Workdir:
@@ -47,62 +69,97 @@ class Workdir:
         self.tensorboard = self.path / "tensorboard"
         self.evaluations = self.path / "evaluations"
         self.wandb = self.path / "wandb.json"
+        self.sketch = self.path / "trained_on.npz"
+        self.superseded = self.path / "superseded"
+        self.restarts = self.path / "restarts.json"
+
+    def names(self) -> list[str]:
+        """Of all that a run may write there, but for its lock."""
+        return [path.name for key, path in vars(self).items() if key != "path"]
 
     def is_run(self) -> bool:
-        return self.manifest.exists()
+        """Other tools write a `run.json` too."""
+        return bool(storage.our_record(self.manifest, "format_version", "config", "alphabet"))
 
     def steps(self) -> list[int]:
         """The steps that have a finished checkpoint, in order."""
         return checkpoints.saved_steps(self.checkpoints)
 
     def read(self) -> dict[str, Any]:
-        return storage.read_versioned(self.manifest, FORMAT_VERSION)
+        record = storage.read_versioned(self.manifest, FORMAT_VERSION)
+        if record["format_version"] == 1:
+            return _from_format_1(record, storage.our_record(self.heldout / "rows.json") or {})
+        return record
 
     def config(self) -> Config:
-        return Config.from_dict(self.read()["config"])
+        return config_of(self.read())
+
+    def read_sketch(self) -> Sketch | None:
+        return Sketch.load(self.sketch) if self.sketch.exists() else None
+
+    def require_ours(self) -> None:
+        """Refuses a folder in which a run would overwrite something, or pass it off as its own."""
+        if self.is_run():
+            return
+        require(
+            self.path.is_dir() or not self.path.exists(),
+            f"The workdir {self.path} is a file. Choose a folder.",
+        )
+        for name in (*self.names(), "model.safetensors", "manifest.json"):
+            require(
+                not (path := self.path / name).exists()
+                or storage.our_record(path, "starts", "step"),
+                f"{self.path} holds {name}, but is not a run, or its run.json is damaged. Choose "
+                "another workdir.",
+            )
+
+    def continued(self) -> dict[str, Any] | None:
+        """The record of the run that training here would continue. None if it would start anew."""
+        self.require_ours()
+        if not self.is_run():
+            return None
+        record = self.read()
+        recorded = self.metrics.exists() and self.metrics.stat().length
+        require(
+            is_remote(self.path) or self.checkpoints.exists() or not recorded,
+            f"{self.path} has a run's records, but its checkpoints/ is gone. Put that back, or "
+            "choose another workdir.",
+        )
+        # Recorded figures would pass for a new model's.
+        return record if self.steps() or self.evaluations.exists() else None
+
+    def another_run(self, differences: list[str]) -> str:
+        return (
+            f"{self.path} holds a different run: {'; '.join(differences)}. Restore the settings "
+            "or choose another workdir, where train.init_from can start from these weights."
+        )
+
+    def check_settings(self, run: Config, config: Config) -> None:
+        changes = _changes(run, config)
+        if not config.train.init_from:  # The checkpoint has replaced the starting weights.
+            changes.pop("train.init_from", None)
+        refused = [
+            x for key, x in changes.items() if key in BOUND_KEYS or not key.startswith(FREE_KEYS)
+        ]
+        require(not refused, self.another_run(refused))
 
     def check(self, config: Config, corpus: Corpus) -> None:
-        """Refuses a folder in which this run would overwrite or continue something else."""
-        if not self.is_run():
-            require(
-                self.path.is_dir() or not self.path.exists(),
-                f"The workdir {self.path} is a file. Choose a folder.",
-            )
-            ours = (self.tokenizer, self.heldout, self.checkpoints, self.metrics, self.tensorboard)
-            for path in (*ours, self.path / "model.safetensors"):
-                require(
-                    not path.exists(),
-                    f"{self.path} holds {path.name} but is not a run. Choose another workdir.",
-                )
-        elif self.steps() or self.evaluations.exists():  # figures would pass for the new model's
-            self._check_same_run(config, corpus)
+        """Refuses to continue a run with another's settings or rows."""
+        if record := self.continued():
+            self.check_settings(run := config_of(record), config)
+            changes = [x for key, x in _changes(run, config).items() if key.startswith("data.")]
+            changed = f"the contents of data.path ({config.data.path}) have changed"
+            require(record["corpus"] == corpus.fingerprint, self.another_run(changes or [changed]))
 
-    def _check_same_run(self, config: Config, corpus: Corpus) -> None:
-        old, new = (settings.flatten(c.to_dict()) for c in (self.config(), config))
-        # The checkpoint has replaced the starting weights, so they need not be named again.
-        new["train.init_from"] = new["train.init_from"] or old["train.init_from"]
-        changed = [key for key in new if key in old and old[key] != new[key]]
-        refused = [key for key in changed if key in BOUND_KEYS or not key.startswith(FREE_KEYS)]
-        if "objective" in refused:
-            refused = ["objective"]
-        problems = [f"{key} is {old[key]!r} there, not {new[key]!r}" for key in refused]
-        if self.read()["corpus"] != corpus.fingerprint:
-            problems += [
-                f"{key} is {old[key]!r} there, not {new[key]!r}"
-                for key in changed
-                if key.startswith("data.")
-            ] or [f"the contents of data.path ({config.data.path}) have changed"]
-        if problems:
-            raise UserError(
-                f"{self.path} holds a different run: {'; '.join(problems)}. Restore the settings "
-                "or choose another workdir, where train.init_from can start from these weights."
-            )
-
-    def write(self, config: Config, blueprint: Blueprint, corpus: Corpus) -> None:
+    def write(
+        self, config: Config, source: dict[str, Any], blueprint: Blueprint, corpus: Corpus
+    ) -> None:
         """Records the run, and makes sure that every host sees it and means the same one."""
         record = {
             "format_version": FORMAT_VERSION,
             "config": config.to_dict(),
+            "source": source,
+            "reading": dict(corpus.reading),
             "alphabet": blueprint.to_dict()["alphabet"],
             "corpus": corpus.fingerprint,
         }
@@ -125,12 +182,14 @@ class Workdir:
         if self.steps():
             record["config"]["train"]["init_from"] = self.config().train.init_from
         storage.write_json(self.manifest, record)
-        # A run with no checkpoint has nothing to lose, and starts afresh.
         if self.steps():
+            if self.heldout.exists():  # which gives the rows of format 1 their checksum
+                corpus.heldout.describe(self.heldout)
             return
-        for folder in (self.tokenizer, self.heldout):
-            if folder.exists():
-                folder.rmtree()
+        # A run with no checkpoint starts afresh.
+        for folder, names in ((self.tokenizer, FILES), (self.heldout, rows.SAVED)):
+            for name in names:
+                (folder / name).unlink(missing_ok=True)
         if corpus.tokenizer:
             corpus.tokenizer.save(self.tokenizer)
         corpus.heldout.save(self.heldout)
@@ -151,7 +210,18 @@ class Workdir:
         return Checkpoint(
             blueprint,
             weights,
-            load_tokenizer(self.tokenizer) if self.tokenizer.exists() else None,
-            origin | {"step": step},
+            load_tokenizer(self.tokenizer) if self.has_tokenizer() else None,
+            origin | {"step": step, "training_seed": record["config"]["seed"]},
             functools.partial(load_rows, self.heldout),
+            record["reading"],
+            functools.cache(self.read_sketch),
         )
+
+    def has_tokenizer(self) -> bool:
+        return self.tokenizer.exists() and bool(storage.children(self.tokenizer))
+
+
+def _changes(run: Config, config: Config) -> dict[str, str]:
+    old, new = (settings.flatten(each.to_dict()) for each in (run, config))
+    differing = (key for key in new if old.get(key, new[key]) != new[key])
+    return {key: f"{key} is {old[key]!r} there, not {new[key]!r}" for key in differing}

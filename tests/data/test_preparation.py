@@ -26,28 +26,9 @@ from langflow_jax.errors import UserError
 FORMAT_1 = Path(__file__).parent / "format_1"
 
 
-@pytest.mark.parametrize("lookahead", [1 << 24, 500], ids=["small", "large"])
-def test_every_document_is_in_exactly_one_split(write, lines, documents_of, monkeypatch, lookahead):
-    monkeypatch.setattr(splitting, "LOOKAHEAD", lookahead)
-    prepared = prepare([write("a.txt", lines * 2)], DataConfig(heldout_share=0.2))
-    train, heldout = (documents_of(prepared, split) for split in ("train", "heldout"))
-    assert set(train).isdisjoint(heldout)
-    assert sorted(train + heldout) == sorted(lines * 2)
-    assert train == [line for line in lines * 2 if line in set(train)]
-    assert len(heldout) / 800 == pytest.approx(0.2, abs=0.05)
-
-
-def test_one_long_line_is_split_in_passages(write, lines, documents_of):
-    text = " ".join(lines)
-    prepared = prepare([write("a.txt", [text])], DataConfig())
-    train, heldout = (documents_of(prepared, split) for split in ("train", "heldout"))
-    assert "".join(sorted(train + heldout, key=text.index)) == text
-    assert 0.04 < sum(map(len, heldout)) / len(text) < 0.08
-
-
 def test_a_named_heldout_file_is_left_out_of_training(write, lines, tmp_path, documents_of):
-    write("all/train.txt", lines[:300])
-    config = DataConfig(heldout_path=write("all/valid.txt", lines[300:]))
+    write("all/most.jsonl", lines[:300])
+    config = DataConfig(heldout_path=write("all/rest.jsonl", lines[300:]))
     prepared = prepare([str(tmp_path / "all")], config)
     assert documents_of(prepared, "train") == lines[:300]
     assert documents_of(prepared, "heldout") == lines[300:]
@@ -84,7 +65,7 @@ def test_workers_and_batches_do_not_change_the_files(write, lines, tmp_path, mon
 
 
 def test_an_interrupted_preparation_is_refused_and_resumes(write, lines, tmp_path, monkeypatch):
-    path, out = write("a.txt", lines), tmp_path / "out"
+    path, out = write("a.jsonl", lines), tmp_path / "out"
     whole = prepare([path], DataConfig(), tmp_path / "whole")
     monkeypatch.setattr(preparation, "BATCH_SIZE", 1000)
     monkeypatch.setattr(preparation, "SECONDS_BETWEEN_SAVES", 0)
@@ -124,11 +105,40 @@ def test_nothing_is_overwritten(write, lines, tmp_path):
             prepare([path], DataConfig(), taken)
 
 
+@pytest.mark.parametrize("name", ["unfinished.json", "manifest.json"])
+def test_another_tools_files_under_our_names_are_left_alone(write, lines, tmp_path, name):
+    theirs = {write(f"out/{name}", b'{"my": "notes"}'), write("out/tokenizer.json", b"{}")}
+    with pytest.raises(UserError, match="not an empty folder"):
+        prepare([write("a.txt", lines)], DataConfig(), tmp_path / "out")
+    assert set(map(str, (tmp_path / "out").iterdir())) == theirs
+
+
+def test_a_folder_of_the_first_release_is_still_what_its_command_makes(write, lines, tmp_path):
+    path, out = write("a.txt", lines), tmp_path / "out"
+    manifest = prepare([path], DataConfig(revision=1), out).manifest
+    assert manifest["job"] == "11e79c858774cbc7e359e698cdf8c4d0"  # as that release computes it
+    old = {key: x for key, x in manifest.items() if key not in ("revision", "reading", "inputs")}
+    old["splits"]["heldout"]["name"] = "held-out 0.1%"
+    write("out/manifest.json", json.dumps(old).encode())
+    assert prepare([path], DataConfig(), out).manifest == old
+    assert (
+        open_corpus(DataConfig(path=str(out))).heldout.protocol["split"] == "held-out 5.05%"
+    )  # 1,005 of 19,891 bytes
+
+
+def test_whole_files_are_not_cut_down_to_padded_rows(write, lines, tmp_path):
+    path = write("a.txt", lines)
+    corpus = open_corpus(DataConfig(path=path, packing="padded"))
+    assert len(corpus.train) + len(corpus.heldout) == len(lines)
+    prepare([path], DataConfig(), tmp_path / "out")
+    with pytest.raises(UserError, match="--document line"):
+        open_corpus(DataConfig(path=str(tmp_path / "out"), packing="padded"))
+
+
 def test_a_run_inside_the_corpus_is_not_read_as_text(write, lines, tmp_path):
     write("a.txt", lines)
     corpus = open_corpus(config := DataConfig(path=str(tmp_path)))
-    corpus.heldout.save(tmp_path / "run" / "heldout")
-    write("run/run.json", b"{}")
+    write("run/run.json", b'{"format_version": 2, "config": {}, "alphabet": {}}')
     assert open_corpus(config).fingerprint == corpus.fingerprint
 
 
@@ -154,7 +164,7 @@ def test_in_a_cluster_only_the_first_host_prepares(monkeypatch):
 def test_a_corrected_file_can_be_prepared_into_the_same_folder(write, lines, tmp_path):
     with pytest.raises(UserError, match="line 2"):
         prepare([write("a.txt", b"fine\n\xff")], DataConfig(), tmp_path / "out")
-    splits = prepare([write("a.txt", lines)], DataConfig(), tmp_path / "out").manifest["splits"]
+    splits = prepare([write("a.jsonl", lines)], DataConfig(), tmp_path / "out").manifest["splits"]
     assert sum(split["documents"] for split in splits.values()) == len(lines)
 
 
@@ -230,7 +240,9 @@ def test_the_command(write, lines, tmp_path, capsys):
         return capsys.readouterr().out
 
     inputs = write("a.jsonl", lines[:9], "body"), write("b.txt", lines[9:])
-    out = run("--input", *inputs, "--field=body", f"--out={tmp_path}/out", "--json")
+    out = run(
+        "--input", *inputs, "--field=body", "--document=line", f"--out={tmp_path}/out", "--json"
+    )
     tokens = sum(split["tokens"] for split in json.loads(out)["splits"].values())
     assert tokens == sum(len(line.encode()) + 1 for line in lines)
     copy = write("ptb.valid.txt", [" a b ", " c "])

@@ -100,6 +100,26 @@ def test_copies_as_their_authors_ship_them(name, file, lines, expected, write, s
     assert scored(f"{name}:{tmp_path}/copy") == expected
 
 
+@pytest.mark.parametrize(
+    ("file", "split"),
+    [("ptb.test.txt", "test"), ("ptb.valid.txt", "validation"), ("x.txt", "x.txt")],
+)
+def test_a_picked_file_is_recorded_as_what_it_is(write, file, split):
+    rows = open_evaluation(f"ptb:{write(file, ['a few words'])}", Bytes(), 4, 257)
+    assert rows.protocol["split"] == split
+
+
+def test_wikitexts_blank_lines_are_records_as_in_the_hubs_copy(write, named, documents_of):
+    text = [" ", " = Mill Pond = ", " ", " The pond lies east of the mill . ", " ", " It froze . "]
+    records = [f"{line}\n" if line.strip() else "" for line in text]
+    raw, converted = (
+        prepare([f"wikitext2:{file}"], DataConfig(), evaluation_only=True)
+        for file in (write("wiki.valid.raw", text), write("validation.parquet", records))
+    )
+    assert raw.manifest["files"] == converted.manifest["files"]
+    assert documents_of(raw, "heldout")[:3] == ["", " = Mill Pond =\n", ""]
+
+
 def test_lm1b_as_its_authors_ship_it(write, tmp_path, documents_of):
     write("training-monolingual.tokenized.shuffled/news.en-00002-of-00100", ["It is two ."])
     write("training-monolingual.tokenized.shuffled/news.en-00001-of-00100", ["It is one ."])
@@ -238,7 +258,7 @@ def test_tfds(tmp_path, monkeypatch, scored):
 
 def test_a_recipe_that_hides_a_local_folder_says_so(write, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(hub, "find_split", lambda *_: ("id", None))
+    monkeypatch.setattr(hub, "find_split", lambda *_: ("id", ["0.parquet"], None))
     write("ptb/mine.txt", ["text"])
-    recipes.recipe_text("ptb", ("heldout",))
+    recipes.recipe_text("ptb", ("heldout",), 2)
     assert "give ./ptb" in caplog.text

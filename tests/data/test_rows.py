@@ -11,7 +11,7 @@ from langflow_jax.errors import UserError
 @pytest.mark.parametrize("length", [7, 40])
 def test_bytes_and_dropped_tokens_add_up(write, lines, packing, length):
     """With the bytes tokenizer, every position that is not special is exactly one byte."""
-    rows = open_evaluation(write("a.txt", lines), Bytes(), length, 257, packing=packing)
+    rows = open_evaluation(write("a.jsonl", lines), Bytes(), length, 257, packing=packing)
     tokens, mask = rows.read(np.arange(len(rows)))
     positions = tokens.size if mask is None else mask.sum()
     assert rows.bytes_per_token * positions == pytest.approx((tokens < 256).sum())
@@ -48,42 +48,14 @@ def test_rows_past_four_billion_tokens(tmp_path, packing):
         rows.read(last + 1)
 
 
-def test_npy_rows_set_length_and_vocabulary(tmp_path, tokens_of):
-    array = np.arange(500).reshape(100, 5)
-    array[97] = array[3]
-    np.save(path := str(tmp_path / "rows.npy"), array)
-    corpus = open_corpus(DataConfig(path=path))
-    assert (corpus.length, corpus.vocab_size, corpus.tokenizer) == (5, 500, None)
-    np.testing.assert_array_equal(tokens_of(corpus.train), array[:95])
-    np.testing.assert_array_equal(tokens_of(corpus.heldout), array[[95, 96, 98, 99]])
-    np.testing.assert_array_equal(tokens_of(open_evaluation(path, None, 64, 500)), array)
-    assert open_corpus(DataConfig(path=path, vocab_size=600)).vocab_size == 600
-    np.save(other := str(tmp_path / "other.npy"), np.asfortranarray(array, ">u2"))
-    assert open_corpus(DataConfig(path=other)).fingerprint == corpus.fingerprint
-    assert len(open_corpus(DataConfig(path=path, heldout_path=other)).train) == 100
-
-
-def test_rows_that_all_repeat_are_held_out_with_a_warning(tmp_path, caplog):
-    np.save(path := str(tmp_path / "rows.npy"), np.ones((40, 4), int))
-    assert "also in training" in open_corpus(DataConfig(path=path)).heldout.protocol["split"]
-    assert "training row too" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("array", "message"),
-    [
-        (np.zeros((4, 4)), "must be integers"),
-        (np.arange(4), r"shape \[rows, length\]"),
-        (np.zeros((0, 4), int), r"shape \[rows, length\]"),
-        (np.array([[1, -100], [1, 2]]), "from -100"),
-        (np.array([[1, 2]]), "one row"),
-        (np.array([[1], [1, 2]], object), "Cannot read"),
-    ],
-)
-def test_bad_npy(tmp_path, array, message):
-    np.save(tmp_path / "rows.npy", array)
-    with pytest.raises(UserError, match=message):
-        open_corpus(DataConfig(path=str(tmp_path / "rows.npy")))
+@pytest.mark.parametrize("name", ["tokens.npy", "mask.npy"])
+def test_altered_rows_do_not_pass_under_the_old_identity(write, lines, tmp_path, name):
+    open_corpus(DataConfig(path=write("a.txt", lines), packing="padded")).heldout.save(tmp_path)
+    array = np.load(tmp_path / name)
+    array[3, 5] = 0
+    np.save(tmp_path / name, array)
+    with pytest.raises(UserError, match="have changed"):
+        load_rows(tmp_path)
 
 
 @pytest.mark.parametrize("mask", [[[1, 0, 1]], [[0, 0, 0]], [[1, 1]], [[2, 1, 1]]])

@@ -1,16 +1,29 @@
 """Files as users save them give the clean file's tokens, or an error that names the place."""
 
 import bz2
+import csv
 import gzip
+import io
 import json
 import lzma
 import random
+import zipfile
 
+import pyarrow.feather
 import pytest
 from etils import epath
 
-from langflow_jax import storage
-from langflow_jax.data import DataConfig, open_corpus, prepare, python_docs, readers, sources
+from langflow_jax import limits, storage
+from langflow_jax.data import (
+    DataConfig,
+    listing,
+    open_corpus,
+    open_evaluation,
+    prepare,
+    python_docs,
+    readers,
+)
+from langflow_jax.data.tokenizer import Bytes
 from langflow_jax.errors import UserError
 
 
@@ -18,9 +31,62 @@ def fingerprint(path, **settings):
     return open_corpus(DataConfig(path=path, **settings)).fingerprint
 
 
-def read(path, document="line"):
-    parts = readers.read_file(epath.Path(path), "text", document)
+def read(path, **settings):
+    parts = readers.read_file(epath.Path(path), DataConfig(**settings))
     return "".join(text + "¶" * last for text, last in parts).split("¶")[:-1]
+
+
+def zipped(raw, name="data"):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        archive.writestr(name, raw)
+        archive.writestr(f"__MACOSX/._{name}", b"\0")
+    return content.getvalue()
+
+
+def table(texts, **dialect):
+    rows = [["id", "text", "note"], *([i, text, "a, b"] for i, text in enumerate(texts))]
+    csv.writer(content := io.StringIO(), **dialect).writerows(rows)
+    return content.getvalue().encode()
+
+
+def arrow(texts, new):
+    data = pyarrow.table({"id": range(len(texts)), "text": texts})
+    with new(content := io.BytesIO(), data.schema) as writer:
+        writer.write_table(data, 2)
+    return content.getvalue()
+
+
+def as_json(texts, **options):
+    return json.dumps([{"meta": {"text": []}, "text": text} for text in texts], **options).encode()
+
+
+def json_lines(texts):
+    return "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
+
+
+LAYOUTS = {
+    "a.json": as_json,
+    "pretty.json": lambda texts: as_json(texts, indent=2, ensure_ascii=False),
+    "strings.json": lambda texts: json.dumps(texts).encode(),
+    "a.jsonlines": json_lines,
+    "a.jsonl.00": json_lines,
+    "corpus.zip": lambda texts: zipped(json_lines(texts), "corpus.jsonl"),
+    "table.zip": lambda texts: zipped(table(texts), "table.csv"),
+    "a.csv": table,
+    "semicolons.CSV": lambda texts: b"\xef\xbb\xbf" + table(texts, delimiter=";") + b";;\r\n",
+    "a.tsv": lambda texts: table(texts, delimiter="\t"),
+    "a.arrow": lambda texts: arrow(texts, pyarrow.ipc.new_stream),
+    "a.feather": lambda texts: arrow(texts, pyarrow.ipc.new_file),
+}
+
+
+@pytest.mark.parametrize("part_size", [7, 1 << 20])
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_format_gives_the_same_texts(name, write, monkeypatch, part_size):
+    monkeypatch.setattr(readers, "PART_SIZE", part_size)
+    rng = random.Random(0)
+    texts = ["x" + "".join(rng.choices('ab ,;\t"\\\né🙂“u]}', k=size)) for size in range(60)]
+    assert read(write(name, LAYOUTS[name](texts))) == texts
 
 
 VARIANTS = {
@@ -34,6 +100,8 @@ VARIANTS = {
     "a{}.gz": gzip.compress,
     "a{}.xz": lzma.compress,
     "a{}.bz2": bz2.compress,
+    "a{}.zst": lambda raw: pyarrow.compress(raw, "zstd", asbytes=True),
+    "a{}.zip": zipped,
 }
 
 
@@ -42,38 +110,59 @@ VARIANTS = {
 def test_variants_give_the_clean_files_tokens(name, suffix, write, lines):
     raw = epath.Path(write("clean" + suffix, lines)).read_bytes()
     variant = write(name.format(suffix), VARIANTS[name](raw))
-    assert fingerprint(variant) == fingerprint(write("clean.txt", lines))
+    settings = {"document": "line"} if suffix == ".txt" else {}
+    assert fingerprint(variant, **settings) == fingerprint(write("clean.parquet", lines))
 
 
 def test_parquet_fields_folders_and_globs(write, lines, tmp_path):
-    expected = fingerprint(write("clean.txt", lines))
+    expected = fingerprint(write("clean.jsonl", lines))
     assert fingerprint(write("a.parquet", [*lines, "", " "], "body"), field="body") == expected
     write("many/b/2.txt", lines[100:])
     write("many/a/1.txt", lines[:100])
     write("many/.DS_Store", b"\0\1")
     for path in ("many", "many/*/*.txt", "many/**/?.txt"):
-        assert fingerprint(str(tmp_path / path)) == expected
+        assert fingerprint(str(tmp_path / path), document="line") == expected
 
 
 @pytest.mark.parametrize("part_size", [3, 4, 5, 1000])
 def test_document_units(write, monkeypatch, part_size):
     monkeypatch.setattr(readers, "PART_SIZE", part_size)
     path = write("a.txt", b"\n one\r\ntwo     2 \n\n \nthree\n\n")
-    assert read(path) == [" one", "two     2 ", "three"]
-    assert read(path, "paragraph") == [" one\ntwo     2 ", "three"]
-    assert read(path, "file") == [" one\ntwo     2 \n\n \nthree"]
+    assert read(path, document="line") == [" one", "two     2 ", "three"]
+    assert read(path, document="paragraph") == [" one\ntwo     2 ", "three"]
+    assert read(path) == read(path, document="file") == [" one\ntwo     2 \n\n \nthree"]
 
 
-@pytest.mark.parametrize("ascii_only", [True, False])
-def test_a_json_line_too_long_to_parse_at_once(write, monkeypatch, ascii_only):
-    monkeypatch.setattr(readers, "PART_SIZE", 100)
-    escapes = "".join(random.Random(0).choices('ab "\\\né🙂“u', k=30_000))
-    texts = [escapes, "short", "é🙂" * 400_000, "tail"]
-    records = [{"meta": {"text": "x" * 500}, "text": text} for text in texts]
-    path = write(
-        "a.jsonl", "\n".join(json.dumps(r, ensure_ascii=ascii_only) for r in records).encode()
-    )
-    assert read(path) == texts
+@pytest.mark.parametrize("seed", range(20))
+def test_plain_text_is_the_same_however_it_arrives(write, monkeypatch, seed):
+    rng = random.Random(seed)
+    text = "".join(rng.choices(["a", "bc", " ", "  ", "\n", "\n\n", "<END>", "<E"], k=300))
+    expected = []
+    for document in text.split("<END>"):
+        rows = document.split("\n")
+        filled = [number for number, row in enumerate(rows) if row.strip()]
+        expected += ["\n".join(rows[filled[0] : filled[-1] + 1])] if filled else []
+    monkeypatch.setattr(readers, "PART_SIZE", seed + 1)
+    assert read(write("a.txt", text.encode()), delimiter="<END>") == expected
+
+
+def test_a_delimiter_fasta_and_a_named_format(write):
+    stories = write("a.txt", ["A fox.", "It hid.", "<|endoftext|>", "A boy.", "<|endoftext|>"])
+    assert read(stories, delimiter="<|endoftext|>") == ["A fox.\nIt hid.", "A boy."]
+    assert "<|endoftext|>" in read(stories, format="text")[0]
+    assert read(write("a.fa", [">one", "ACG", "TT", "", ">two | x", "GG"])) == ["ACGTT", "GG"]
+    assert read(write("part-00000", json_lines(["a", "b"])), format="jsonl") == ["a", "b"]
+    raw = write("a.tsv", ["id\ttext", '1\t"Go," he said', '2\t"'])
+    assert read(raw, format="raw_tsv") == ['"Go," he said', '"']
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("a.jsonl", b'{"text": "'), ("a.csv", b"text\n"), ("a.fa", b">a\n")]
+)
+def test_an_endless_record_is_refused_at_the_limit(write, monkeypatch, name, start):
+    monkeypatch.setattr(limits, "RECORD", 1 << 21)
+    with pytest.raises(UserError, match="longer than the limit"):
+        read(write(f"{name}.gz", gzip.compress(start + b"a" * (1 << 24), 1)))
 
 
 @pytest.mark.parametrize(
@@ -86,15 +175,27 @@ def test_a_json_line_too_long_to_parse_at_once(write, monkeypatch, ascii_only):
         ("a.jsonl", b'{"text": "a"}\n\n{"body": "b"}', r"line 3: no field 'text', only \['body'\]"),
         ("a.jsonl", b'{"text": null}', r"line 1: 'text' holds None"),
         ("a.jsonl", b'{"text": "\\ud83d"}', r"line 1: this is not UTF-8"),
-        ("a.json", b'[{"text": "a"}]', r"line 1: expected one object a line"),
+        ("a.jsonl", b'{"text": "a"}\n["b"]', r"line 2: expected an object"),
+        ("a.json", b'[{"text": "a"},\n', r"ends inside its array"),
+        ("a.json", b'["a"]\n["b"]', r"line 2: expected objects, or a single array"),
+        pytest.param("a.jsonl", b'{"a": ' + b"[" * 100_000, r"line 1: .* nested", id="deep"),
+        ("part-00000", json_lines(["a"]), r"looks like JSON.*data\.format=json"),
+        ("a.txt", b'[\n {"text": "a"}]', r"looks like JSON"),
+        ("part-00001", table(["a"]), r"looks like a table.*format=csv"),
+        ("a.txt", b">chr1\n" + b"ACGT" * 15, r"looks like FASTA"),
+        ("a.txt", b"One.<|endoftext|>Two.", r"data\.delimiter"),
+        ("a.xlsx", b"PK", r"convert it"),
         ("a.parquet", ["a", None], r"a\.parquet, row 2: 'text' holds None"),
         ("a.parquet", b"PAR1", r"Cannot read .*a\.parquet"),
         ("a.txt.gz", gzip.compress(b"text\n" * 99)[:-9], r"Cannot read .*a\.txt\.gz"),
-        ("a.csv", b"id,text\n1,a", r"Convert it"),
+        ("a.csv", b"id,text\n1,a\n2,b, c", r"a\.csv, line 3: 3 cell"),
+        ("a.csv", b'id,text\n1,"a\nb"\n2,"c\n3,d', r"a\.csv, line 4: unexpected end"),
+        ("a.csv", b"My data\nid,text\n1,a", r"line 1: no field 'text', only \['My data'\]"),
+        ("a.tsv", b'id\ttext\n1\t"Go," he said', r"line 2: .*raw_tsv"),
         ("a.txt", b"", r"a\.txt is empty"),
         ("a.txt", b"\n \n", r"a\.txt is empty"),
-        ("a.txt", b"the same line\n" * 99, r"too little distinct text"),
-        ("a.txt", b"one\ntwo\nthree\n", r"too few for one row of 64"),
+        ("a.jsonl", json_lines(["the same line"] * 99), r"too little distinct text"),
+        ("a.jsonl", json_lines(map(str, range(20))), r"too few for one row of 64"),
     ],
 )
 def test_bad_files(write, name, content, message):
@@ -110,12 +211,45 @@ def test_a_record_keeps_its_control_characters(write):
 def test_bad_paths(write, lines, tmp_path):
     with pytest.raises(UserError, match=r"no field 'body', only \['text'\]"):
         fingerprint(write("mixed/a.parquet", lines), field="body")
-    write("mixed/README.md", ["About this data"])
+    write("mixed/notes.md", ["About this data"])
     for name, message in [("gone.txt", "not exist"), ("*.gone", "no files"), ("mixed", "mixes")]:
         with pytest.raises(UserError, match=message):
             fingerprint(str(tmp_path / name))
     with pytest.raises(UserError, match="Download it"):
         fingerprint("http://127.0.0.1/a.txt")
+
+
+def test_what_is_no_data_is_passed_over_and_every_file_is_named(write, lines, tmp_path, caplog):
+    caplog.set_level("INFO", "langflow_jax")
+    data = [write("books/a.txt", lines[:200]), write("books/train_robbery.txt", lines[200:])]
+    for name in ("README.md", "LICENSE", "a.txt.bak", "a.txt~"):
+        write(f"books/{name}", ["No data"])
+    assert prepare([str(tmp_path / "books")], DataConfig()).manifest["inputs"]["files"] == data
+    assert "a.txt, train_robbery.txt. Passing over LICENSE, README.md, a.txt.bak" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "layout", ["{}.jsonl", "wiki.{}.jsonl", "{}/0.jsonl", "data/{}-00000-of-00001.parquet"]
+)
+def test_a_folder_of_named_splits_is_read_as_such(write, lines, tmp_path, documents_of, layout):
+    splits = {"train": lines[:300], "valid": lines[300:350], "test": lines[350:]}
+    files = {name: write(f"set/{layout.format(name)}", own) for name, own in splits.items()}
+    write("set/dataset_dict.json", b"{}")
+    prepared = prepare([folder := str(tmp_path / "set")], DataConfig())
+    assert documents_of(prepared, "train") == splits["train"]
+    assert documents_of(prepared, "heldout") == splits["valid"]
+    assert prepared.manifest["splits"]["heldout"]["name"] == "validation"
+    whole, test = (open_evaluation(x, Bytes(), 8, 257) for x in (folder, files["test"]))
+    assert (whole.fingerprint, whole.protocol["split"]) == (test.fingerprint, "test")
+    with pytest.raises(UserError, match="heldout_share has no effect"):
+        fingerprint(folder, heldout_share=0.5)
+
+
+def test_a_stray_file_among_named_splits_is_not_guessed_at(write, lines, tmp_path):
+    for name in ("train", "test", "extra"):
+        write(f"set/{name}.txt", lines)
+    with pytest.raises(UserError, match=r"extra\.txt, which belong to none"):
+        fingerprint(str(tmp_path / "set"))
 
 
 def test_a_bucket_as_source_and_as_destination(bucket, write, lines, tokens_of):
@@ -158,7 +292,7 @@ def test_a_folders_placeholder_is_not_one_of_its_files(monkeypatch):
     assert storage.children(raw / "empty") == []
     assert storage.children(raw / "b") == [raw / "b/b"]
     for name in ("", "/*"):
-        assert sources.list_files(f"{raw}{name}") == [raw / "a.jsonl", raw / "b/b"]
+        assert listing.list_files(f"{raw}{name}") == [raw / "a.jsonl", raw / "b/b"]
 
 
 def test_python_docs_is_a_megabyte_of_prose():

@@ -64,11 +64,36 @@ def test_a_unigram_model_does_not_find_the_mask_in_its_own_vocabulary(write):
 def test_ids_past_65536_and_a_tokenizer_without_an_end_token(write, tokens_of):
     vocab = {f"w{i}": i for i in range(70_000)}
     name = write("t.json", small_json({"type": "WordLevel", "vocab": vocab, "unk_token": "w0"}))
-    text = [f"w{i} w{i}" for i in range(69_900, 70_000)]
-    corpus = open_corpus(DataConfig(path=write("a.txt", text), tokenizer=name, length=5))
+    text = [f"w{i} w{i}" for i in range(69_000, 70_000)]
+    corpus = open_corpus(DataConfig(path=write("a.jsonl", text), tokenizer=name, length=5))
     assert corpus.vocab_size == 70_001
     rows = np.concatenate([tokens_of(corpus.train), tokens_of(corpus.heldout)]).tolist()
-    assert sorted(rows) == [[70_000, i, i, 70_000, 70_000] for i in range(69_900, 70_000)]
+    assert sorted(rows) == [[70_000, i, i, 70_000, 70_000] for i in range(69_000, 70_000)]
+
+
+def test_chars_takes_its_alphabet_from_the_corpus(write, tmp_path):
+    texts = [
+        "".join(np.random.default_rng(i).choice(list("ACGT猫\n"), 50)) + "A" for i in range(99)
+    ]
+    prepare([write("a.jsonl", texts)], DataConfig(tokenizer="chars"), tmp_path / "out")
+    tokenizer = get_tokenizer(str(tmp_path / "out"))
+    (ids,) = tokenizer.encode(["\nA猫N"])
+    assert (ids.tolist(), tokenizer.vocab_size, tokenizer.eos_id) == ([0, 1, 5, 6], 8, 7)
+    assert tokenizer.is_unknown(ids).tolist() == [False, False, False, True]
+    assert [tokenizer.decode(ids) for ids in tokenizer.encode(texts)] == texts
+
+
+@pytest.mark.parametrize(("size", "advice"), [(40, r"need 2\d\d\. Raise"), (9000, "at most")])
+def test_a_sentencepiece_size_that_cannot_be_had_names_one_that_can(write, lines, size, advice):
+    with pytest.raises(UserError, match=advice):
+        prepare([write("a.jsonl", lines)], DataConfig(tokenizer=f"sentencepiece:{size}"))
+
+
+@pytest.mark.parametrize("name", ["bytes", GPT2])
+def test_the_lengths_of_a_texts_tokens_add_up_to_its_bytes(named, name):
+    text, tokenizer = "Ünïcode , 中文 🙂 and\n\n spaces .", named(name)
+    ids = np.r_[tokenizer.bos_id, tokenizer.encode([text])[0]]
+    assert tokenizer.byte_lengths(ids).sum() == len(text.encode())
 
 
 def test_fingerprints_never_change(named):
@@ -89,9 +114,9 @@ def test_a_fingerprint_follows_behaviour_and_not_the_file(named, write):
 
 
 def test_sentencepiece_is_trained_on_the_training_split_alone(write, lines, tmp_path):
-    heldout = write("heldout.txt", ["zzzz zzzz zzzz"] * 500)
+    heldout = write("heldout.jsonl", ["zzzz zzzz zzzz"] * 500)
     config = DataConfig(tokenizer="sentencepiece:340", heldout_path=heldout)
-    tokenizer = prepare([write("a.txt", lines)], config, tmp_path / "out").tokenizer
+    tokenizer = prepare([write("a.jsonl", lines)], config, tmp_path / "out").tokenizer
     assert tokenizer.vocab_size == 340
     assert [len(ids) for ids in tokenizer.encode([" harbour", "zzzz"])] == [1, 4]
     from_file = get_tokenizer(str(tmp_path / "out" / "tokenizer.model"))

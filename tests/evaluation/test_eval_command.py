@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import re
 import shutil
 
 import numpy as np
@@ -47,7 +48,7 @@ def test_zero_shot_from_local_copies(command, refusal, capsys, run, corpus, tmp_
     assert tuple(figure["protocol"]["data"] for figure in figures) == ZERO_SHOT
     assert not any(figure["protocol"]["separator"] for figure in figures)
     assert len({figure["nll"] for figure in figures}) == 7
-    assert f"{figures[-1]['nll']:.4f}" in command(*words).splitlines()[-1]
+    assert f"{figures[-1]['nll']:.4f}" in re.search("^arxiv .*", command(*words), re.M)[0]
     command("report", run, "--out", tmp_path / "r.html", "--calls", 0)
     summary = (tmp_path / "r.md").read_text().split("## ")[1]
     assert all(f"≤ {figure['ppl']:,.2f}" in summary for figure in figures)
@@ -74,7 +75,7 @@ def test_sweeps_judge_the_samples_that_sample_gives(command, run, scorer):
     assert figure["real"]["samples"] == 4
     assert figure["real"]["entropy"] < math.log(21)  # The corpus has 19 letters, a space and EOS.
 
-    both = command("eval", "--checkpoint", run, "--calls", 3, *QUICK, *words, "--metrics",
+    both = command("eval", "--checkpoint", run, "--calls", 3, *QUICK, *words[2:], "--metrics",
                    "likelihood,generation")  # fmt: skip
     assert both["gen_ppl"] == figures["results"][3]["gen_ppl"]
     assert both["protocol"]["steps"] == 2
@@ -109,13 +110,15 @@ def test_samples_are_not_silently_set_beside_other_rows(run, scorer, tmp_path, m
 def test_bits_per_byte_count_only_the_scored_text(tmp_path):
     (file := tmp_path / "text.txt").write_text("lamp" * 4)
     rows = open_evaluation(str(file), Bytes(), 4, 257, packing="unwrapped")
-    figure = random_model("ar", 257, 4).score(rows)
+    (model := random_model("ar", 257, 4)).tokenizer = Bytes()
+    figure = model.score(rows)
     assert figure.bits_per_byte == pytest.approx(figure.nll / math.log(2))
 
 
 def test_recorded_figures_never_pass_to_another_model(command, run):
     command("eval", "--checkpoint", run, *QUICK)
-    shutil.rmtree(run / "checkpoints")
+    for checkpoint in (run / "checkpoints").iterdir():
+        shutil.rmtree(checkpoint)
     with pytest.raises(UserError, match="different run: seed"):
         langflow_jax.train(dataclasses.replace(Workdir(run).config(), seed=1), run)
 
@@ -171,12 +174,19 @@ def test_samples_are_not_drawn_again_after_an_interruption(monkeypatch):
         ("--checkpoint RUN --metrics generation --estimator sde", "--estimator has no effect"),
         ("--checkpoint RUN --text= ", "Text 1 is empty"),
         ("--checkpoint RUN --text a --data b", "--data has no effect"),
+        ("--checkpoint RUN --seed 1 --seed 2", "--seed is given more than once"),
+        ("--checkpoint RUN --no-self-conditioning", "no effect on a model without"),
+        ("--checkpoint RUN --data TEXT --field body", "--field has no effect"),
+        ("--checkpoint RUN --texts TEXT --field body", "--field has no effect"),
+        ("--checkpoint CHAIN --data ROWS --packing wrapped", "--packing has no effect"),
+        ("--checkpoint RUN --steps 1000000000", "over the limit of 100,000"),
+        ("--checkpoint RUN --metrics generation --num 1000000000", "over the limit"),
         ("--checkpoint CHAIN", "Name the data"),
         ("--checkpoint CHAIN --metrics generation", "no tokenizer"),
         ("--checkpoint https://example.invalid/model", "give its local path"),
         ("--samples missing.txt", "does not exist"),
     ],
 )
-def test_mistakes(refusal, trained, words, cause):
-    places = {"RUN": trained, "CHAIN": CHAIN}
+def test_mistakes(refusal, trained, corpus, words, cause):
+    places = {"RUN": trained, "CHAIN": CHAIN, "TEXT": corpus, "ROWS": CHAIN / "rows.npy"}
     assert cause in refusal("eval", *(places.get(word, word) for word in words.split()))

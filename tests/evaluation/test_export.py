@@ -1,5 +1,6 @@
 """Exported folders load to the same model, or not at all."""
 
+import itertools
 import json
 import shutil
 
@@ -10,6 +11,7 @@ from safetensors.numpy import load_file
 from support import CHAIN, full
 
 import langflow_jax
+from langflow_jax import storage
 from langflow_jax.data import get_tokenizer
 from langflow_jax.errors import UserError
 
@@ -55,6 +57,40 @@ def test_refusals_write_nothing(refusal, trained, tmp_path):
     assert "ramp" in refusal(*words, tmp_path / "new", "--step", 2, "--layout", "authors")
     assert not any(tmp_path.iterdir())
     assert "not an empty folder" in refusal(*words, trained)
+
+
+@pytest.mark.parametrize("writes", range(4))
+def test_an_export_that_was_cut_short_can_be_repeated(trained, tmp_path, monkeypatch, writes):
+    model, write, calls = langflow_jax.load(trained), storage.write_bytes, itertools.count()
+
+    def killed(path, content):
+        if next(calls) == writes:
+            path.with_name(f".{path.name}.draft").write_bytes(content[:9])
+            raise KeyboardInterrupt
+        write(path, content)
+
+    monkeypatch.setattr(storage, "write_bytes", killed)
+    with pytest.raises(KeyboardInterrupt):
+        model.export(tmp_path)
+    with pytest.raises(UserError, match="not a checkpoint"):
+        langflow_jax.load(tmp_path)
+    model.export(tmp_path)
+    assert langflow_jax.load(tmp_path).checkpoint.fingerprint == model.checkpoint.fingerprint
+    assert {x.name for x in tmp_path.iterdir()} == {"config.json", "model.safetensors", "tokenizer"}
+
+
+def test_a_hub_model_of_another_kind_is_refused_before_its_weights_come(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    fetched = []
+
+    def download(name, allow_patterns):
+        fetched.extend(allow_patterns)
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    with pytest.raises(UserError, match="model_type 'bert'"):
+        langflow_jax.load("someone/model")
+    assert fetched == ["config.json"]
 
 
 def truncate(folder):

@@ -66,15 +66,59 @@ def test_protocols_are_kept_apart_and_kinds_are_marked():
     base = {"metric": "likelihood", "model": "m", "data": "d", "split": "all", "data_id": "a"}
     base |= {"tokenizer": "bytes", "length": 8, "rows": 4, "ppl": 3.0, "seed": 0, "steps": 8}
     base |= {"kind": "bound", "estimator": "ode", "self_conditioning": True, "nll": 2.0}
+    base |= {"tokens": 32, "packing": "wrapped"}
     changes = [{"kind": "not_a_bound", "nll": 1.0}, {}, {"kind": "exact", "nll": 1.5}]
     changes += [{"data_id": "b"}, {"rows": 5}, {"during_training": True}]
+    changes += [{"sampled_from": 9}, {"sampled_from": 9, "seed": 1}]
     first, *others = tables.compare([base | change for change in changes])
-    assert [len(table.entries) for table in others] == [1, 1, 1]
+    assert [len(table.entries) for table in others] == [1] * 5
     assert [(row[1], row[3]) for row in first.grid[1:]] == [
         ("exact", "3.00"),
         ("upper bound", "≤ 3.00"),
         ("NOT A BOUND", "3.00 (no bound)"),
     ]
+
+
+def figure(**changes):
+    entry = {"metric": "likelihood", "model": "m", "data": "d", "split": "all", "data_id": "a"}
+    entry |= {"tokenizer": "bytes", "length": 64, "rows": 10, "tokens": 640, "packing": "wrapped"}
+    entry |= {"kind": "bound", "estimator": "ode", "self_conditioning": True, "steps": 8, "seed": 0}
+    return entry | {"nll": 2.0, "stderr": 0.1, "ppl": np.exp(2.0)} | changes
+
+
+def test_figures_that_share_a_table_share_a_denominator():
+    left_to_right = figure(model="ar", kind="exact", tokens=630, nll=2.02)
+    (table,) = tables.compare([figure(), left_to_right])
+    first, second = csv.DictReader(tables.to_csv([table]).splitlines())
+    assert (first["model"], first["tokens"], second["tokens"]) == ("ar", "640", "640")
+    assert float(first["nll"]) * 640 == pytest.approx(2.02 * 630)
+    assert float(first["ppl"]) == pytest.approx(np.exp(float(first["nll"])))
+    # Without BOS the totals are of different text.
+    assert (
+        len(tables.compare([x | {"packing": "unwrapped"} for x in (figure(), left_to_right)])) == 2
+    )
+
+
+def test_a_warning_goes_with_its_figure_even_one_recorded_without_it():
+    doubtful = figure(nll=1.0, half_steps={"steps": 4, "change": -0.8, "stderr": 0.01})
+    found = tables.compare([doubtful, figure(overlap=0.5, unknown_tokens=7)])
+    leaky, unconverged = found[0].grid[1:]
+    assert "upper bound" not in unconverged
+    assert "may be no bound" in unconverged[-1]
+    assert "50% of this text overlaps" in leaky[-1]
+    assert all(
+        "7 of the 640 tokens" in write(found) for write in (tables.to_csv, tables.to_markdown)
+    )
+
+
+def test_both_seeds_are_named(run, tmp_path):
+    record = json.loads((run / "run.json").read_text())
+    record["config"]["seed"] = 7
+    (run / "run.json").write_text(json.dumps(record))
+    langflow_jax.evaluate(run, estimator="sde", steps=2, rows=4, seed=3)
+    markdown = langflow_jax.write_report(run, tmp_path / "r.html", calls=0)[1].read_text()
+    assert "| Training seed | Evaluation seed |" in markdown
+    assert "| 7 | 3 |" in markdown
 
 
 def test_the_drawn_gumbel_is_the_models_and_its_derivative_is_its_slope(trained):

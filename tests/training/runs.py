@@ -58,8 +58,8 @@ def arguments(workdir, data, **changes):
 _compiled = {}
 
 
-def train(workdir, data, objective="langflow", after=None, **changes):
-    """Trains with steps that are compiled once for all tests. `after(step)` follows each update."""
+def sharing_steps(after=None):
+    """Within it, steps are compiled once for all tests. `after(step)` follows each update."""
     fit = fitting.fit
 
     def reuse(config, mesh, blueprint, padded):
@@ -76,7 +76,11 @@ def train(workdir, data, objective="langflow", after=None, **changes):
 
         return _compiled[key]._replace(update=update)
 
-    with mock.patch.object(fitting, "fit", reuse):
+    return mock.patch.object(fitting, "fit", reuse)
+
+
+def train(workdir, data, objective="langflow", after=None, **changes):
+    with sharing_steps(after):
         return api.train(f"text8:{objective}", workdir, settings(data, **changes))
 
 

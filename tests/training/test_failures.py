@@ -125,18 +125,22 @@ def test_restarts_end_once_they_stop_reaching_checkpoints(tmp_path):
         return caught.value is error
 
     assert [start() for _ in range(3)] == [True] * 3
+    (tmp_path / "run.json").write_text('{"format_version": 2, "config": {}, "alphabet": {}}')
     (tmp_path / "checkpoints" / "10").mkdir(parents=True)
     assert [start(excused=True) for _ in range(9)] == [True] * 9
     assert [start() for _ in range(5)] == [True, True, True, False, True]
     assert [start(UserError("A typing mistake.")) for _ in range(9)] == [True] * 9
-    assert not (tmp_path / restarts.RECORD).exists()
+    assert not (tmp_path / "restarts.json").exists()
 
 
 @pytest.mark.parametrize("workdir", ["new/run", "empty", "file"])
 def test_counting_leaves_nothing_behind_a_refusal(tmp_path, workdir):
     (tmp_path / "empty").mkdir()
     (tmp_path / "file").touch()
-    with pytest.raises(UserError, match="Refused"), restarts.counted(str(tmp_path / workdir)):
+    with (
+        pytest.raises(UserError, match=r"Refused|is a file"),
+        restarts.counted(str(tmp_path / workdir)),
+    ):
         raise UserError("Refused.")
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["empty", "file"]
 
@@ -166,7 +170,7 @@ def test_a_trainer_that_hangs_ends_both_hosts_and_is_resumed(hosts, data, tmp_pa
     statuses, _, errors = ends(processes)
     assert statuses == [128 + signal.SIGALRM, failures.LOST], errors
     assert "training/logs.py" in errors[0]
-    assert json.loads((tmp_path / restarts.RECORD).read_text()) == {"step": 0, "starts": 1}
+    assert json.loads((tmp_path / "restarts.json").read_text()) == {"step": 0, "starts": 1}
 
     metrics.unlink()
     last = runs.Workdir(tmp_path).steps()[-1]
@@ -175,4 +179,4 @@ def test_a_trainer_that_hangs_ends_both_hosts_and_is_resumed(hosts, data, tmp_pa
     assert statuses == [0, 0], errors
     assert last >= saved[-1]
     assert f"from step {last}." in errors[0]
-    assert not (tmp_path / restarts.RECORD).exists()
+    assert not (tmp_path / "restarts.json").exists()

@@ -48,6 +48,6 @@ def test_two_hosts_act_as_one(data, reference, finished, tmp_path):
     assert first["nll"] == pytest.approx(alone["nll"], rel=1e-5)
     assert {"heldout/nll", "samples"} <= set(runs.records(run)[2])
 
-    runs.train(run, data, train__steps=8)
+    runs.train(run, data, train__steps=8, mesh__fsdp=0)
     runs.train(whole := tmp_path / "whole", data, train__steps=8, train__checkpoint_every=0)
     assert runs.losses(run) == pytest.approx(runs.losses(whole), rel=1e-5)

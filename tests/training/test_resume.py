@@ -15,6 +15,7 @@ from training import runs
 from langflow_jax import api
 from langflow_jax.errors import UserError
 from langflow_jax.training.monitor import Monitor
+from langflow_jax.training.trainer import Agenda
 from langflow_jax.training.workdir import Workdir
 
 
@@ -123,9 +124,10 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(
         return state._replace(params=jax.tree.map(lambda x: x * np.nan, state.params))
 
     monkeypatch.setattr(Monitor, "calibrate", poison)
+    monkeypatch.setattr(Agenda, "calibrates", lambda self, step: step == poisoned)
     before = runs.contents(begun / "checkpoints")
     with pytest.raises(UserError, match=f"diverged.*{symptom}"):
-        runs.train(begun, data, eval__every=poisoned, train__keep=1)
+        runs.train(begun, data, train__keep=1)
     assert runs.contents(begun / "checkpoints") == before
 
 

@@ -1,0 +1,65 @@
+"""What a run knows of its training text, and whether its held-out text is among it."""
+
+import functools
+import math
+
+from langflow_jax.data import Corpus, Sketch, open_corpus
+from langflow_jax.data.recipes import find_recipe
+from langflow_jax.data.sources import is_files
+from langflow_jax.errors import UserError, require
+from langflow_jax.training.workdir import Workdir
+
+TOLERATED = 0.02
+"""How much more a held-out source may overlap the training text than that does itself."""
+
+
+class TrainingText:
+    """Only the first host uses it, since a new sketch takes a pass over the corpus."""
+
+    def __init__(self, corpus: Corpus, workdir: Workdir, init_from: str, resumed: bool) -> None:
+        self.corpus, self.workdir = corpus, workdir
+        self.init_from, self.resumed = init_from, resumed
+
+    @functools.cached_property
+    def sketch(self) -> Sketch:
+        """Of this corpus, and of whatever the starting weights were trained on."""
+        if self.resumed and (saved := self.workdir.read_sketch()):
+            return saved
+        own = _sketch(self.corpus)
+        if self.corpus.given_heldout and not self.resumed:
+            _require_clean(own, self.corpus)
+        return own.joined(_recalled(Workdir(self.init_from)) if self.init_from else None)
+
+    def overlap(self) -> float | None:
+        return self.sketch.overlap(self.corpus.heldout, self.corpus.tokenizer)
+
+
+def _sketch(corpus: Corpus) -> Sketch:
+    return Sketch.of(corpus.train, corpus.tokenizer, corpus.vocab_size)
+
+
+def _require_clean(sketch: Sketch, corpus: Corpus) -> None:
+    share, protocol = sketch.overlap(corpus.heldout, corpus.tokenizer) or 0, corpus.heldout.protocol
+    noise = math.sqrt(sketch.chance * (1 - sketch.chance) / len(corpus.heldout))
+    require(
+        share <= sketch.chance + 3 * noise + TOLERATED,
+        f"The held-out text and the training text overlap: {share:.0%} of {protocol['data']} "
+        f"({protocol['split']}) is also in the training split. Remove it from one of them, or "
+        "train on the training files alone, of which a share is then held out.",
+    )
+
+
+def _recalled(source: Workdir) -> Sketch | None:
+    """A run of format 1 has no sketch, but its own files may still give the rows that it had."""
+    if not source.is_run():
+        return None
+    data = source.config().data
+    if (saved := source.read_sketch()) or find_recipe(data.path):
+        return saved
+    try:
+        corpus = (
+            open_corpus(data, asked=()) if is_files(data.path) or ":" not in data.path else None
+        )
+    except UserError:
+        return None
+    return _sketch(corpus) if corpus and corpus.fingerprint == source.read()["corpus"] else None
