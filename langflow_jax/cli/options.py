@@ -48,7 +48,8 @@ def add_reading(add: Callable[..., Any]) -> None:
 
 def overrides(args: argparse.Namespace) -> dict[str, str]:
     """The `--config.KEY=VALUE` and `--config.KEY VALUE` arguments."""
-    found, words = {}, iter(args.overrides)
+    found: dict[str, str] = {}
+    words = iter(args.overrides)
     for word in words:
         require(word.startswith("--config."), f"Unknown argument {word!r}. Use --config.KEY=VALUE.")
         key, equals, value = word.removeprefix("--config.").partition("=")

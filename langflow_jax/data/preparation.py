@@ -1,6 +1,7 @@
 """Tokenises text into a prepared folder: streaming, on all cores, and resumable."""
 
 import collections
+import functools
 import itertools
 import logging
 import os
@@ -9,10 +10,11 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from etils import epath
+from jaxtyping import Int
 from tqdm import tqdm
 
 from langflow_jax import heartbeat, storage
@@ -197,13 +199,11 @@ def _tokenise(
         )
         remaining = itertools.islice(_with_context(_read(text)), progress["passages"], None)
         saved = time.monotonic()
-        for batch, ids in _in_parallel(
-            lambda b: _encode(tokenizer, b), _batches(remaining), workers
-        ):
-            for split, writer in writers.items():
-                mine = [(p, i) for (p, _), i in zip(batch, ids, strict=True) if p.split == split]
-                if mine:
-                    bar.update(writer.append(mine, tokenizer, separator))
+        encode = functools.partial(_encode, tokenizer, separator, dtype)
+        for batch, pieces in _in_parallel(encode, _batches(remaining), workers):
+            for split, piece in pieces.items():
+                writers[split].append(piece)
+                bar.update(len(piece.tokens))
             progress["passages"] += len(batch)
             if time.monotonic() - saved >= SECONDS_BETWEEN_SAVES:
                 for writer in writers.values():
@@ -241,10 +241,33 @@ def _batches(passages: Iterable[tuple[Passage, bool]]) -> Iterator[Batch]:
         yield batch
 
 
-def _encode(tokenizer: Tokenizer, batch: Batch) -> list[Ids]:
+class _Piece(NamedTuple):
+    """What a batch adds to one split."""
+
+    tokens: Ids
+    ends: Int[np.ndarray, "documents 2"]
+    """From the piece's start, in tokens and in UTF-8 bytes."""
+    text_bytes: int
+    unknown_tokens: int
+
+
+def _encode(tokenizer: Tokenizer, eos: bool, dtype: str, batch: Batch) -> dict[str, _Piece]:
     """Some tokenizers mark the start of a text, so a continuation is encoded behind a word."""
     word, *encoded = tokenizer.encode(["a", *("a" * within + p.text for p, within in batch)])
-    return [ids[len(word) * within :] for ids, (_, within) in zip(encoded, batch, strict=True)]
+    splits = collections.defaultdict(list)
+    for ids, (passage, within) in zip(encoded, batch, strict=True):
+        own = ids[len(word) :] if within else ids
+        splits[passage.split].append((own, len(own), len(passage.text.encode()), passage.last))
+
+    def piece(each: tuple[Ids, ...], sizes: tuple, text_bytes: tuple, lasts: tuple) -> _Piece:
+        tokens, last = np.concatenate(each, dtype=dtype, casting="unsafe"), np.array(lasts)
+        ends, unknown = np.cumsum([sizes, text_bytes], 1).T, int(tokenizer.is_unknown(tokens).sum())
+        if eos:
+            tokens = np.insert(tokens, ends[last, 0], tokenizer.eos_id)
+            ends[:, 0] += np.cumsum(last)
+        return _Piece(tokens, ends[last], sum(text_bytes), unknown)
+
+    return {split: piece(*zip(*passages, strict=True)) for split, passages in splits.items()}
 
 
 def _in_parallel(
@@ -279,23 +302,21 @@ class _Writer:
         tokens, ends = file_names(split)
         self.tokens = reopen(folder / tokens, counts["tokens"] * self.dtype.itemsize)
         self.ends = reopen(folder / ends, counts["documents"] * 2 * np.dtype(ENDS_DTYPE).itemsize)
+        # Tokens are written while the next are read. The thread ends before the files close.
+        self.thread = stack.enter_context(ThreadPoolExecutor(1))
+        self.written: Future = self.thread.submit(int)
 
-    def append(self, encoded: list[tuple[Passage, Ids]], tokenizer: Tokenizer, eos: bool) -> int:
-        tokens = np.concatenate([ids for _, ids in encoded])
-        last = np.array([passage.last for passage, _ in encoded])
-        ends = np.cumsum([(len(ids), len(p.text.encode())) for p, ids in encoded], axis=0)
-        self.counts["unknown_tokens"] += int(tokenizer.is_unknown(tokens).sum())
-        if eos:
-            tokens = np.insert(tokens, ends[last, 0], tokenizer.eos_id)
-            ends[:, 0] += np.cumsum(last)
-        ends += self.counts["tokens"], self.counts["text_bytes"]
-        self.tokens.write(tokens.astype(self.dtype).tobytes())
-        self.ends.write(ends[last].astype(ENDS_DTYPE).tobytes())
-        self.counts["tokens"], self.counts["text_bytes"] = ends[-1].tolist()
-        self.counts["documents"] += int(last.sum())
-        return len(tokens)
+    def append(self, piece: _Piece) -> None:
+        ends = piece.ends + [self.counts["tokens"], self.counts["text_bytes"]]  # noqa: RUF005
+        self.written.result()
+        self.written = self.thread.submit(self.tokens.write, piece.tokens.data)
+        self.ends.write(ends.astype(ENDS_DTYPE).tobytes())
+        added = len(piece.tokens), len(ends), piece.text_bytes, piece.unknown_tokens
+        for name, count in zip(_COUNTS, added, strict=True):
+            self.counts[name] += count
 
     def sync(self) -> None:
+        self.written.result()
         for file in (self.tokens, self.ends):
             file.flush()
             os.fsync(file.fileno())

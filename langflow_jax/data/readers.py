@@ -65,7 +65,7 @@ def undecoded(text: str) -> int:
     """The place of the first byte that was not UTF-8, which is now a lone surrogate, or −1."""
     try:
         if not text.isascii():
-            text.encode()
+            text.encode("utf-16")  # the quickest that refuses them
     except UnicodeEncodeError as error:
         return error.start
     return -1
@@ -84,7 +84,10 @@ def _blocks(path: epath.Path) -> Iterator[str]:
                     "the file as UTF-8, name its format with data.format, or leave it out."
                 )
             # Files that were joined end to end have byte-order marks past the first line.
-            yield (block.removeprefix("\ufeff") if ended else block).replace("\n\ufeff", "\n")
+            if "\ufeff" in block:
+                block = (block.removeprefix("\ufeff") if ended else block).replace("\n\ufeff", "\n")
+            if block:
+                yield block
             line, ended = line + block.count("\n"), block.endswith("\n")
 
 

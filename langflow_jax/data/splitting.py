@@ -94,18 +94,24 @@ class Rule(NamedTuple):
     def side(self, text: str) -> str:
         return HELDOUT if text_hash(text) < self.share * 2**64 else TRAIN
 
+    def side_after(self, text: str, end: int) -> str:
+        """Every eighth character tells stretches apart, and is far quicker to hash."""
+        sample = text[end - self.least : end : 8]
+        return HELDOUT if zlib.crc32(sample.encode()) < self.share * 2**32 else TRAIN
+
     def end(self, text: str, start: int) -> int:
         """Of the stretch that starts there. It may lie past the end of the text."""
-        first, most = start + self.least, start + 4 * self.least
-        for mark in ("\n", ". "):
+        first, most, spacing = start + self.least, start + 4 * self.least, self.least // 4
+        for mark in "\n.":
             if (previous := text.rfind(mark, start, first)) < 0:
                 continue
             while (at := text.find(mark, previous + 1, most)) >= 0:
                 # The odds follow the line's length, so that short lines make no shorter stretches.
-                if zlib.crc32(text[at - 16 : at].encode()) % (self.least // 4) < at - previous:
-                    return max(at + 1, first)
+                ends = zlib.crc32(text[at - 16 : at].encode()) % spacing < at - previous
+                if ends and (mark == "\n" or text[at + 1 : at + 2] == " "):
+                    return at + 1
                 previous = at
-            first = most - self.least // 4
+            first = most - spacing
             break
         return gap if (gap := text.find(" ", first, most)) >= 0 else most
 
@@ -119,11 +125,11 @@ class Rule(NamedTuple):
                 if last:
                     yield Passage(self.side(text), text, True)
                 continue
-            side, begun, start = side or self.side(text[: self.least][::-1]), 0, 0
+            side, begun, start = side or self.side(text[: self.least]), 0, 0
             while (last or len(text) - start > 4 * self.least) and (
                 end := self.end(text, start)
             ) < len(text):
-                if (following := self.side(text[end - self.least : end])) != side:
+                if (following := self.side_after(text, end)) != side:
                     yield Passage(side, text[begun:end], True)
                     side, begun = following, end
                 start = end

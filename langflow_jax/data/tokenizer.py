@@ -70,7 +70,9 @@ class Tokenizer(ABC):
 
     def is_unknown(self, ids: Ids) -> Bool[np.ndarray, " tokens"]:
         """Where they stand for text that the tokenizer cannot spell."""
-        return ids == (-1 if self.unk_id in (None, self.eos_id) else self.unk_id)
+        return (
+            np.zeros(ids.shape, bool) if self.unk_id in (None, self.eos_id) else ids == self.unk_id
+        )
 
     @cached_property
     def fingerprint(self) -> str:

@@ -187,7 +187,7 @@ def test_an_endless_record_is_refused_at_the_limit(write, monkeypatch, name, sta
         ("a.xlsx", b"PK", r"convert it"),
         ("a.parquet", ["a", None], r"a\.parquet, row 2: 'text' holds None"),
         ("a.parquet", b"PAR1", r"Cannot read .*a\.parquet"),
-        ("a.txt.gz", gzip.compress(b"text\n" * 99)[:-9], r"Cannot read .*a\.txt\.gz"),
+        ("a.txt.gz", gzip.compress(b"text\n" * 99, mtime=0)[:-9], r"Cannot read .*a\.txt\.gz"),
         ("a.csv", b"id,text\n1,a\n2,b, c", r"a\.csv, line 3: 3 cell"),
         ("a.csv", b'id,text\n1,"a\nb"\n2,"c\n3,d', r"a\.csv, line 4: unexpected end"),
         ("a.csv", b"My data\nid,text\n1,a", r"line 1: no field 'text', only \['My data'\]"),
