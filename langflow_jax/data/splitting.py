@@ -15,7 +15,7 @@ TRAIN, HELDOUT = "train", "heldout"
 
 PASSAGE_SIZE = 1 << 20
 """Characters. Longer documents are tokenised in several passages, to bound memory."""
-LOOKAHEAD = 1 << 20
+LOOKAHEAD = 1 << 24
 """Characters read ahead, to learn whether a corpus is too small to fill both splits."""
 TOO_LITTLE = 64
 """Characters. A split with fewer would not fill even a short row."""
@@ -144,7 +144,7 @@ def hold_out(parts: Iterable[Part], share: float) -> Iterator[Passage]:
     for passage in passages:
         head.append(passage)
         sizes[passage.split] += len(passage.text)
-        if min(sizes.values()) >= TOO_LITTLE or sum(sizes.values()) > LOOKAHEAD:
+        if min(sizes.values()) >= TOO_LITTLE or sum(sizes.values()) + 32 * len(head) > LOOKAHEAD:
             break
     else:
         head = _too_small(head, share, TRAIN if sizes[TRAIN] >= TOO_LITTLE else None)
@@ -160,9 +160,12 @@ def _too_small(passages: list[Passage], share: float, again: str | None) -> list
     """
     kept = [passage for passage in passages if again and passage.split != again]
     parts = [(text, last) for split, text, last in passages if again in (None, split)]
+    total = sum(len(text) for text, _ in parts)
+    while 0 < share * total < 1:  # which would most likely give nothing
+        share *= 1.25
     while True:
         dealt = list(Rule(share, least=48, whole=128).deal(parts))
         size = sum(len(text) for split, text, _ in dealt if split == HELDOUT)
-        if size >= min(2 * TOO_LITTLE, sum(len(text) for text, _ in parts) / 4) or share > 0.5:
+        if size >= min(2 * TOO_LITTLE, total / 4) or share > 0.5:
             return kept + dealt
         share *= 1.25
