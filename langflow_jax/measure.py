@@ -273,7 +273,8 @@ class _Evaluation:
             for rows in data if r.likelihood else ():
                 for steps in r.steps or [None]:
                     count = min(r.rows or len(rows), len(rows))
-                    log.info("Scoring %s%s rows of %s", at, f"{count:,}", rows.protocol["data"])
+                    what = "{data} ({split})".format(**rows.protocol)
+                    log.info("Scoring %s%s rows of %s", at, f"{count:,}", what)
                     yield self._likelihood(model, rows, steps)
             # Some samplers round their calls, so that two requests come to the same thing.
             for how in dict.fromkeys(samplers):

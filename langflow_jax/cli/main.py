@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import sys
@@ -55,6 +56,8 @@ def build_parser() -> argparse.ArgumentParser:
 def _set_up() -> None:
     """Logs go to standard error, and compiled programs to a cache that later commands reuse."""
     cache.keep_compiled_programs()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the terminal cannot show.
+        sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("langflow_jax")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)

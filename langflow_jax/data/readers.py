@@ -172,24 +172,26 @@ def _json(path: epath.Path, key: str) -> Records:
 
 
 def _csv(path: epath.Path, kind: str, key: str) -> Records:
-    """A table with a header. Spreadsheets in much of the world put semicolons in a CSV."""
+    """A table whose header shows its dialect: much of the world's spreadsheets write semicolons."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD))
     rest = lines(path)
-    line, first = next(((n, text) for n, text in enumerate(rest, 1) if text.strip()), (1, ""))
-    comma = max(",;\t" if kind == "csv" else "\t", key=first.count)
-    quoting: Any = csv.QUOTE_NONE if kind == "raw_tsv" else csv.QUOTE_MINIMAL
-    rows = csv.reader(itertools.chain([first], rest), delimiter=comma, quoting=quoting, strict=True)
-    above = line - 1
+    filled = ((n, x) for n, x in enumerate(rest, 1) if x.strip() and not x.startswith("sep="))
+    line, first = next(filled, (1, ""))
+    comma, above = max(",;\t" if kind == "csv" else "\t", key=first.count), line - 1
+    dialect: dict[str, Any] = {"delimiter": comma, "skipinitialspace": f"{comma} " in first}
+    dialect["quoting"] = csv.QUOTE_NONE if kind == "raw_tsv" else csv.QUOTE_MINIMAL
+    rows = csv.reader(itertools.chain([first], rest), strict=True, **dialect)
     try:
         header = [name.strip() for name in next(rows)]
-        text_of(dict.fromkeys(header, ""), key, f"{path}, line {line}")
-        require(header.count(key) == 1, f"{path} has several columns {key!r}. Rename the others.")
+        names = header if key in header else [key if x.lower() == key else x for x in header]
+        text_of(dict.fromkeys(names, ""), key, f"{path}, in the header on line {line}")
+        require(names.count(key) == 1, f"{path} has several columns {key!r}. Rename the others.")
         line = above + rows.line_num + 1
         for row in rows:
-            if any(map(str.strip, row)):
-                if len(row) < len(header) or any(row[len(header) :]):
-                    raise csv.Error(f"{len(row)} cell(s) under a header of {len(header)}")
-                yield dict(zip(header, row, strict=False)), f"{path}, line {line}"
+            if any(map(str.strip, row)) and row != header:  # which joined files repeat
+                if len(row) < len(names) or any(row[len(names) :]):
+                    raise csv.Error(f"{len(row)} cell(s) under a header of {len(names)}")
+                yield dict(zip(names, row, strict=False)), f"{path}, line {line}"
             line = above + rows.line_num + 1
     except csv.Error as error:
         remedy = "If quotes are ordinary text here, set data.format=raw_tsv" * (kind == "tsv")

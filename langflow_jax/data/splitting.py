@@ -164,7 +164,7 @@ def _too_small(passages: list[Passage], share: float, again: str | None) -> list
     while 0 < share * total < 1:  # which would most likely give nothing
         share *= 1.25
     while True:
-        dealt = list(Rule(share, least=48, whole=128).deal(parts))
+        dealt = list(Rule(share, least=48, whole=512).deal(parts))
         size = sum(len(text) for split, text, _ in dealt if split == HELDOUT)
         if size >= min(2 * TOO_LITTLE, total / 4) or share > 0.5:
             return kept + dealt

@@ -39,13 +39,15 @@ def _sketch(corpus: Corpus) -> Sketch:
 
 
 def _require_clean(sketch: Sketch, corpus: Corpus) -> None:
-    share, protocol = sketch.overlap(corpus.heldout, corpus.tokenizer) or 0, corpus.heldout.protocol
+    share = sketch.overlap(corpus.heldout, corpus.tokenizer) or 0
+    protocol = corpus.heldout.protocol
+    name = protocol["data" if protocol["split"] == "all" else "split"]
     noise = math.sqrt(sketch.chance * (1 - sketch.chance) / len(corpus.heldout))
     require(
         share <= sketch.chance + 3 * noise + TOLERATED,
-        f"The held-out text and the training text overlap: {share:.0%} of {protocol['data']} "
-        f"({protocol['split']}) is also in the training split. Remove it from one of them, or "
-        "train on the training files alone, of which a share is then held out.",
+        f"The held-out text ({name}) and the training text overlap: {share:.0%} of it is in both. "
+        "Remove that from one of them, or train on the training files alone, of which a share is "
+        "then held out.",
     )
 
 

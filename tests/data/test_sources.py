@@ -146,6 +146,18 @@ def test_plain_text_is_the_same_however_it_arrives(write, monkeypatch, seed):
     assert read(write("a.txt", text.encode()), delimiter="<END>") == expected
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["sep=;", "ID;TEXT", "1;a, b", "2;c"],
+        ["id, text", '1, "a, b"', "2, c"],
+        ["text,id", '"a, b",1,', "", "text,id", "c,2"],
+    ],
+)
+def test_tables_as_people_save_them(write, rows):
+    assert read(write("a.csv", rows)) == ["a, b", "c"]
+
+
 def test_a_delimiter_fasta_and_a_named_format(write):
     stories = write("a.txt", ["A fox.", "It hid.", "<|endoftext|>", "A boy.", "<|endoftext|>"])
     assert read(stories, delimiter="<|endoftext|>") == ["A fox.\nIt hid.", "A boy."]

@@ -124,7 +124,7 @@ def test_a_format_1_run_searches_when_it_did_and_reads_as_it_did(finished):
 def test_a_heldout_source_that_overlaps_is_refused_before_training(data, tmp_path, copied):
     fresh = np.load(runs.write_rows(tmp_path / "fresh.npy", seed=1, count=40))
     np.save(heldout := tmp_path / "heldout.npy", np.r_[np.load(data)[:copied], fresh[copied:]])
-    with pytest.raises(UserError, match=f"overlap: {copied / 40:.0%} of"):
+    with pytest.raises(UserError, match=f"overlap: {copied / 40:.0%} of it"):
         runs.train(tmp_path / "run", data, data__heldout_path=str(heldout))
     assert not (tmp_path / "run").exists()
 
