@@ -2,26 +2,30 @@
 
     python benchmarks/h100.py --config owt:mdlm [--hlo FILE] [--config.KEY=VALUE …]
 
-The batch is 32 rows for each GPU unless `train.batch_size` is set. Memory is the compiler's own
-figure. Nothing runs, so this says nothing of numerics, and the times are estimates.
+The batch is 32 rows for each GPU, in one part. One that `train.batch_size` sets is split as `plan`
+proposes. Memory is the compiler's own figure. Nothing runs, so this says nothing of numerics, and
+the times are estimates.
 """
 
 import argparse
 import collections
 from pathlib import Path
 
+import jax
 from deviceless import cuda, hlo, programs, roofline
 
 from langflow_jax import memory
 from langflow_jax.cli import options
 from langflow_jax.config import load_config
 from langflow_jax.errors import UserError, require
+from langflow_jax.planning.plan import make_plan
+from langflow_jax.planning.topology import Topology
 
 ROWS = 32
 
 
 def arguments() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     options.add_config(parser)
     add, odds = parser.add_argument, roofline.Odds()
     add("--hlo", type=Path, metavar="FILE", help="write the optimised HLO there")
@@ -64,18 +68,24 @@ def main(args: argparse.Namespace) -> None:
     require(args.gpus > 0, f"--gpus must be positive, not {args.gpus}.")
     require(args.work.partition(":")[0] in programs.WORK, f"Unknown --work {args.work!r}.")
     cuda.start()
-    config = load_config(
-        args.config, {"train.batch_size": ROWS * args.gpus} | options.overrides(args)
-    )
+    given, topology = options.overrides(args), Topology.parse(f"h100-{args.gpus}")
+    config = load_config(args.config, {"train.batch_size": ROWS * args.gpus} | given)
+    if "train.batch_size" in given and args.work == "train":
+        parts = make_plan(config, topology).accumulation
+        config = load_config(args.config, given | {"train.accumulation": parts})
+        jax.clear_caches()  # of traces for the plan's devices
     with cuda.as_on_h100():
         traced = programs.trace(config, args.work, cuda.mesh(args.gpus, config.mesh))
         compiled = traced.lower().compile()
     text = compiled.as_text()
     if args.hlo:
         args.hlo.write_text(text)
-    rows = config.train.batch_size
-    print(f"{config.method.name}: {args.work} on {args.gpus} H100, {rows} rows")
-    print(f"{'Peak memory':<19}{memory.peak(compiled) / 1e9:.2f} GB on each GPU")
+    rows, pool = config.train.batch_size, topology.chip.room().capacity
+    split = f" in {parts} parts" if (parts := config.train.accumulation) > 1 else ""
+    print(f"{config.method.name}: {args.work} on {args.gpus} H100, {rows} rows{split}")
+    print(
+        f"{'Peak memory':<19}{memory.peak(compiled) / 1e9:.2f} GB on each GPU, of {pool / 1e9:.1f}"
+    )
     kernels = list(roofline.kernels(hlo.parse(text), roofline.Odds(args.trips)))
     report(kernels, rows * config.data.length, args.kernels)
 

@@ -258,7 +258,7 @@ def train(
     if isinstance(config, str):
         return _train(*read_spec(config, overrides), workdir)
     require(not overrides, "Overrides apply to a named config. Pass them to load_config.")
-    return _train(ConfigFile.of(config), {}, workdir)
+    return _train(*config.as_given(), workdir)
 
 
 def _train(file: ConfigFile, overrides: dict[str, Any], path: str | os.PathLike) -> dict[str, Any]:

@@ -132,6 +132,10 @@ class Config:
     optimizer: OptimizerConfig
     eval: EvalConfig
     mesh: MeshConfig
+    origin: "tuple[ConfigFile, frozenset[str]] | None" = dataclasses.field(
+        default=None, compare=False, repr=False
+    )
+    """From `load_config`: the file, and the keys that were overridden."""
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Config":
@@ -150,7 +154,18 @@ class Config:
         return cls(seed, **typed)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"objective": self.method.name, **dataclasses.asdict(self)}
+        sections = {name: dataclasses.asdict(getattr(self, name)) for name in ("method", *SECTIONS)}
+        return {"objective": self.method.name, "seed": self.seed, **sections}
+
+    def as_given(self) -> tuple["ConfigFile", dict[str, Any]]:
+        """The file and the overrides that make it, or else a file that sets every key."""
+        flat = settings.flatten(self.to_dict())
+        objective = flat.pop("objective")
+        if not self.origin or self.origin[0].values["objective"] != objective:
+            return ConfigFile(self.to_dict(), "", flat, by_hand=False), {}
+        file, keys = self.origin
+        read = settings.flatten(file.values)
+        return file, {key: x for key, x in flat.items() if key in keys or x != read[key]}
 
     def idle(self) -> Idle:
         """The keys that do nothing beside the others' values. The data's depend on its source."""
@@ -238,7 +253,7 @@ class ConfigFile:
     stated: dict[str, Any] = dataclasses.field(default_factory=dict)
     """What a file of the user's own has set, by dotted key."""
     by_hand: bool = True
-    """False where that is inferred, so that a value may have come from a shipped config."""
+    """False if a program has set the keys, and may have set some that do nothing."""
 
     @classmethod
     def read(cls, spec: str, objective: str | None = None) -> "ConfigFile":
@@ -257,14 +272,6 @@ class ConfigFile:
         stated = {key: value for key, value in flat.items() if key in keys}
         return cls(values, name if name in shipped_configs() else "", stated)
 
-    @classmethod
-    def of(cls, config: Config) -> "ConfigFile":
-        """As a file that sets each key which is not at its default."""
-        usual = settings.flatten(defaults(config.method.name).to_dict())
-        flat = settings.flatten(config.to_dict())
-        stated = {key: x for key, x in flat.items() if x != usual[key]}
-        return cls(config.to_dict(), "", stated, by_hand=False)
-
     def given(self, overrides: Mapping[str, Any]) -> list[str]:
         """The keys that must have an effect.
 
@@ -272,10 +279,8 @@ class ConfigFile:
         """
         usual = settings.flatten({"data": dataclasses.asdict(DataConfig())})
         own = [key for key, x in self.stated.items() if usual.get(key, x) != x]
-        own = [key for key in own if self.by_hand or key not in ("data.tokenizer", "data.length")]
-        return [key for key, x in overrides.items() if x != ""] + own * (
-            "data.path" not in overrides
-        )
+        own *= self.by_hand and "data.path" not in overrides
+        return [key for key, x in overrides.items() if x != ""] + own
 
 
 def read_spec(spec: str, overrides: Mapping[str, Any] | None) -> tuple[ConfigFile, dict[str, Any]]:
@@ -288,7 +293,7 @@ def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> Config
     """The config `NAME[:OBJECTIVE]` or `FILE[:OBJECTIVE]`, with dotted keys overridden."""
     file, overrides = read_spec(spec, overrides)
     refuse_idle(overrides, (config := override(file.values, overrides)).idle())
-    return config
+    return dataclasses.replace(config, origin=(file, frozenset(overrides)))
 
 
 def override(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:

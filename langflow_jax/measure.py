@@ -15,7 +15,7 @@ import numpy as np
 from langflow_jax import api, distributed, limits, results
 from langflow_jax.data import ZERO_SHOT, Rows, Tokenizer, get_tokenizer, open_evaluation
 from langflow_jax.errors import UserError, require
-from langflow_jax.evaluation import generation, journal, sampling, scorer
+from langflow_jax.evaluation import conditions, generation, journal, sampling, scorer
 from langflow_jax.evaluation.reading import read_texts
 from langflow_jax.evaluation.sampling import Row
 from langflow_jax.options import IdleOption, idle_if, refuse_idle
@@ -295,7 +295,8 @@ class _Evaluation:
     def _file(self, path: str) -> Result:
         r = self.request
         require(len(self.sources) < 2, "Samples are compared with one --data, not several.")
-        texts = self._open(functools.partial(read_texts, path, r.num or r.rows))
+        texts = self._open(functools.partial(read_texts, path, r.num))
+        texts = [texts[i] for i in conditions.choose_rows(len(texts), r.rows, r.seed)]
         model = self._load(None) if r.checkpoint else None
         tokenizer = self._tokenizer(model) or (self._scorer and self._scorer.tokenizer)
         require(tokenizer, "Entropy counts tokens, so without a scorer it needs --tokenizer.")

@@ -104,7 +104,7 @@ def test_records_that_are_only_counted_skipped_or_labelled_are_progress(beats, t
     else:
         file.write_text("".join(f"{json.dumps(record)}\n" for record in records))
     source = sources.open_source(str(file), config := DataConfig(label="kind"))
-    for work in (lambda: list(source.read()), lambda: labels.by_class(source, config)):
+    for work in (lambda: list(source.read()), lambda: labels.classes(source, config)):
         beats.clear()
         work()
         assert len(beats) >= 50

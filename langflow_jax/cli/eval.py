@@ -119,9 +119,10 @@ def _score_texts(args: argparse.Namespace) -> None:
     from langflow_jax.evaluation.reading import read_texts
     from langflow_jax.report import terminal
 
-    texts = args.text or read_texts(args.texts, **options.chosen(args, *READING))
-    how = options.chosen(args, "estimator", "steps", "rows", "seed", "batch_size")
     model = options.load_model(args)
+    field, reading = model.checkpoint.reading.get("field", "text"), options.chosen(args, *READING)
+    texts = args.text or read_texts(args.texts, None, field, **reading)
+    how = options.chosen(args, "estimator", "steps", "rows", "seed", "batch_size")
     figure = model.score(texts, self_conditioning=not args.no_self_conditioning, **how)
     result = {"metric": "likelihood", **figure.to_dict()}
     options.say(result if args.json else terminal.describe([result], texts))

@@ -1,17 +1,18 @@
 """Ids that are tokenised already: rows in a .npy, or one stream in a .npy or a .bin."""
 
 import dataclasses
-import hashlib
+import math
 
 import numpy as np
 from etils import epath
-from jaxtyping import Bool, UInt64
+from fsspec.utils import infer_compression
+from jaxtyping import Bool, Int, UInt64
 
-from langflow_jax import storage
-from langflow_jax.data import revision_1
+from langflow_jax import heartbeat, storage
+from langflow_jax.data import listing, revision_1
 from langflow_jax.data.config import DataConfig
 from langflow_jax.data.formats import ARRAYS, format_of
-from langflow_jax.data.overlap import span_hashes
+from langflow_jax.data.overlap import span_hashes, window_hashes
 from langflow_jax.data.recipes import find_recipe
 from langflow_jax.data.rows import Batch, Indices, Rows, map_array, rows_from_array, share_label
 from langflow_jax.data.sources import is_files
@@ -19,7 +20,7 @@ from langflow_jax.data.tokenizer import Ids
 from langflow_jax.errors import UserError, require
 
 STRETCH = 1024
-"""Tokens of a stream that fall on one side."""
+"""Tokens of a stream that are held out together."""
 LONG, COPIES = 32, 16
 """So many copies of a row of at least that length are taken for duplicates, and not for chance."""
 _LLM_C = (20240520, 20240801)
@@ -32,9 +33,10 @@ def find_arrays(source: str, config: DataConfig) -> dict[str, str]:
         return {}
     if not (path := storage.as_path(source)).is_dir():
         return {"all": source} if format_of(source, config) in ARRAYS else {}
-    names = {"train": "train", "val": "validation", "valid": "validation", "test": "test"}
-    files = ((split, path / f"{x}.{end}") for x, split in names.items() for end in ("bin", "npy"))
-    found = {split: str(file) for split, file in files if file.exists()}
+    if config.revision == 1 or config.format not in ("auto", *ARRAYS):
+        return {}
+    files = [file for file in storage.children(path) if file.suffix in (".bin", ".npy")]
+    found = {listing.split_in(x.stem): str(x) for x in files if x.stem.isalpha()}
     return found if "train" in found else {}
 
 
@@ -66,6 +68,10 @@ def _too_few(what: str, tokens: int, length: int) -> str:
 
 def _map(source: str, config: DataConfig) -> np.ndarray:
     path: epath.Path = storage.as_path(source)
+    require(
+        not (infer_compression(source) or source.endswith(".zst")),
+        f"{path} is compressed. Unpack it, to be read in place.",
+    )
     if (kind := format_of(source, config)) == "npy":
         return map_array(path)
     require(path.exists() and path.stat().length, f"{path} is empty or missing. Check the path.")
@@ -79,13 +85,23 @@ def _map(source: str, config: DataConfig) -> np.ndarray:
     dtype = np.dtype(kind).newbyteorder("<")
     require(len(raw) % dtype.itemsize == 0, f"{path} does not hold a whole number of {kind} ids.")
     ids = np.asarray(raw).view(dtype)
-    # Read at half their width, ids alternate with their upper halves, which are next to nothing.
-    lower, upper = ids[: 1 << 16 : 2].max(initial=0), ids[1 : 1 << 16 : 2].max(initial=0)
-    require(
-        upper > lower >> 12 or not lower,
-        f"{path} seems to hold ids wider than {kind}. Set data.format=uint32, or use numpy.save.",
-    )
+    if config.format == "auto":
+        _require_width(ids[: 1 << 16], path)
     return ids
+
+
+def _require_width(ids: Ids, path: epath.Path) -> None:
+    """A .bin does not say how wide its ids are, and would be read at any width."""
+    # Read at half their width, ids alternate with their upper halves, which are next to nothing.
+    lower, upper = ids[::2].max(initial=0), ids[1::2].max(initial=0)
+    wider = lower and upper <= lower >> 12
+    # Read at twice their width, they are large, yet their low bytes take few values.
+    narrower = len(ids) > 4096 and np.median(ids) > 255 and len(np.unique(ids & 255)) < 160
+    require(
+        not (wider or narrower),
+        f"{path} seems not to hold ids of {ids.dtype}. Set data.format="
+        f"{'uint32' if wider else 'uint8, or text'}, or {ids.dtype} if it does.",
+    )
 
 
 def split(rows: Rows, config: DataConfig) -> tuple[Rows, Rows]:
@@ -144,29 +160,45 @@ def _low(hashes: UInt64[np.ndarray, " n"], share: float) -> Bool[np.ndarray, " n
     return (hashes <= max(np.uint64(share * 2.0**64), hashes.min())) & (hashes < hashes.max())
 
 
-def _split_stream(rows: Rows, stream: Ids, share: float) -> tuple[Rows, Rows]:
-    """Whole stretches go by their hash. Each side's are then joined, and cut into rows."""
-    size = STRETCH if len(stream) >= 2 * STRETCH else rows.length
-    stretches = stream[: len(stream) - len(stream) % size].reshape(-1, size)
-    digests = (hashlib.sha256(each.astype("<u4").data).digest()[:8] for each in stretches)
-    held = _low(np.frombuffer(b"".join(digests), ">u8"), share)
+def _held_tokens(stream: Ids, share: float, least: int) -> Int[np.ndarray, " edges"]:
+    """Where held-out stretches start and end, in turn. One starts after each window of low hash."""
+    limit = np.uint64(-math.log1p(-share) / STRETCH * 2.0**64)
+    starts, lowest = [], []
+    for first in range(0, len(stream) - LONG, 1 << 20):
+        heartbeat.beat()
+        hashes = window_hashes(stream[first : first + (1 << 20) + LONG - 1], LONG)
+        starts.append(first + LONG + np.flatnonzero(hashes < limit))
+        lowest.append((hashes.min(), first + LONG + int(hashes.argmin())))
+    begins, size = np.concatenate([np.empty(0, int), *starts]), STRETCH
+    if not len(begins) or begins[0] + least > len(stream):  # a stream too short for the odds
+        size = max(min(int(share * len(stream)), STRETCH), least)
+        begins = np.array([min(min(lowest, default=(0, 0))[1], len(stream) - size)])
+    apart = np.diff(begins) > size
+    edges = np.c_[begins[np.r_[True, apart]], begins[np.r_[apart, True]] + size]
+    return np.minimum(edges.ravel(), len(stream))
 
-    def side(chosen: Indices, label: str) -> Rows:
-        tokens, what = len(chosen) * size, f"The split '{label}' of {rows.protocol['data']}"
-        require(tokens >= rows.length, _too_few(what, tokens, rows.length))
+
+def _split_stream(rows: Rows, stream: Ids, share: float) -> tuple[Rows, Rows]:
+    """Each side's stretches are joined, and cut into rows."""
+    edges = np.r_[0, _held_tokens(stream, share, rows.length), len(stream)]
+    starts, sizes = edges[:-1], np.diff(edges)
+
+    def side(own: slice, label: str) -> Rows:
+        ends, what = sizes[own].cumsum(), f"The split '{label}' of {rows.protocol['data']}"
+        require(ends[-1] >= rows.length, _too_few(what, ends[-1], rows.length))
+        shifts = starts[own] - (ends - sizes[own])
 
         def take(indices: Indices) -> Batch:
-            which, place = np.divmod(indices[:, None] * rows.length + np.arange(rows.length), size)
-            return stretches[chosen[which], place], None
+            places = indices[:, None] * rows.length + np.arange(rows.length)
+            return stream[places + shifts[np.searchsorted(ends, places, "right")]], None
 
         return dataclasses.replace(
             rows,
-            count=tokens // rows.length,
+            count=int(ends[-1]) // rows.length,
             take=take,
-            fingerprint=storage.digest([rows.fingerprint, label, share]),
+            fingerprint=storage.digest([rows.fingerprint, len(stream), label, share]),
             protocol=rows.protocol | {"split": label},
         )
 
-    return side(np.flatnonzero(~held), "train"), side(
-        np.flatnonzero(held), share_label(held.mean())
-    )
+    label = share_label(sizes[1::2].sum() / len(stream))
+    return side(np.s_[::2], "train"), side(np.s_[1::2], label)

@@ -1,6 +1,7 @@
 """The `data` section of a config."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from langflow_jax.errors import UserError
 
@@ -13,7 +14,7 @@ FORMATS = {
     **dict.fromkeys(("json", "jsonl", "csv", "tsv", "raw_tsv"), ("field", "label")),
     **dict.fromkeys(("parquet", "arrow"), ("field", "label")),
     "fasta": (),
-    **dict.fromkeys(("npy", "uint16", "uint32"), ("vocab_size",)),
+    **dict.fromkeys(("npy", "uint8", "uint16", "uint32"), ("vocab_size",)),
 }
 """The settings that each format follows."""
 READING = ("field", "document", "delimiter", "separator", "packing")
@@ -23,6 +24,9 @@ READING = ("field", "document", "delimiter", "separator", "packing")
 @dataclass(frozen=True)
 class DataConfig:
     """Where the text is, and how it becomes rows of tokens."""
+
+    spelt: ClassVar[bool] = False
+    """Whether the text is expected to spell out special tokens, as samples do."""
 
     path: str = "python-docs"
     """A file, folder, glob, `hf:` or `tfds:` data set, recipe, prepared folder or array of ids."""
@@ -64,6 +68,7 @@ class DataConfig:
             ("field", self.field, "the name of a key or column"),
             ("document", self.document in DOCUMENTS, f"one of {', '.join(DOCUMENTS)}"),
             ("delimiter", self.delimiter.strip() or not self.delimiter, "more than white space"),
+            ("delimiter", "\\n" not in self.delimiter, "the mark itself, without \\n around it"),
             ("heldout_share", 0 < self.heldout_share < 1, "above 0 and below 1"),
             ("packing", self.packing in PACKINGS, f"one of {', '.join(PACKINGS)}"),
             ("revision", 1 <= self.revision <= REVISION, f"from 1 to {REVISION}"),

@@ -207,18 +207,17 @@ def _require_as_prepared(prepared: Prepared, config: DataConfig, asked: Collecti
 
 def _labelled_corpus(config: DataConfig, before_reading: Notice, asked: Collection[str]) -> Corpus:
     """Each class is prepared by itself, with its own held-out share."""
-    source = sources.open_source(config.path, config)
-    _only(asked, {*_OF_TEXT, *source.follows, "label", "heldout_share"}, "data.label", config)
-    classes = labels.by_class(dataclasses.replace(source, split=""), config)
+    classes = labels.classes(sources.open_source(config.path, config), config)
+    texts = {name: gather([config.path], config, training=True, label=name) for name in classes}
+    _only(asked, _OF_TEXT | texts[classes[0]][1], "data.label", config)
     before_reading(tuple(classes))
     if comes_from_corpus(config.tokenizer):
         tokenizer = prepare([config.path], config, asked=()).tokenizer
     else:
         tokenizer = get_tokenizer(config.tokenizer)
     splits = []
-    for name, own in classes.items():
+    for name, (text, _) in texts.items():
         try:
-            text, _ = gather([config.path], config, training=True, opened=own)
             prepared = write_corpus(text, tokenizer, config.separator)
             splits.append(
                 [prepared.rows(s, config.length, config.packing) for s in (TRAIN, HELDOUT)]
@@ -247,8 +246,10 @@ def _array_corpus(files: dict[str, str], config: DataConfig, asked: Collection[s
     elif "tokenizer" in asked:
         tokenizer = get_tokenizer(config.tokenizer)
     if held:
-        require(arrays.find_arrays(held, config), f"{held} must hold ids, as {config.path} does.")
-        train, (heldout, more) = rows, arrays.open_array(held, config, config.vocab_size)
+        found = arrays.find_arrays(held, config)
+        file = found.get("all") or found.get("validation") or found.get("test") or ""
+        require(file, f"{held} must be an array of ids, as {config.path} is.")
+        train, (heldout, more) = rows, arrays.open_array(file, config, config.vocab_size)
         vocab_size = max(vocab_size, more)
         require(
             heldout.length == rows.length,

@@ -30,7 +30,8 @@ _SUFFIXES = {
 }
 _FORMATS = {suffix: name for name, each in _SUFFIXES.items() for suffix in each.split()}
 _RELEASED = (".json", ".jsonl", ".ndjson", ".parquet", ".npy")
-ARRAYS = ("npy", "uint16", "uint32")
+_HEADER = r'"?[A-Za-z_]*"?(,"?[A-Za-z_]\w*"?)+\n.*,'
+ARRAYS = ("npy", "uint8", "uint16", "uint32")
 
 
 def format_of(path: epath.PathLike, config: DataConfig = DataConfig()) -> str:  # noqa: B008
@@ -81,24 +82,20 @@ def _only_member(archive: zipfile.ZipFile, path: epath.Path) -> IO[bytes]:
         raise UserError(f"Cannot read {path}: {error}. Unpack it first.") from error
 
 
-def require_prose(start: str, path: epath.Path, config: DataConfig) -> None:
-    """Refuses a file that would be read as plain text, but starts like something else."""
+def require_prose(block: str, first: bool, path: epath.Path, config: DataConfig) -> None:
+    """Refuses a file that would be read as plain text, but has the signs of something else."""
     column = rf'(?i:"?{re.escape(config.field)}"?)'
     signs = {
-        r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^"\n]*"\s*,': ("JSON", "format=json"),
+        r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*("[^"\n]*"|\d+)\s*,': ("JSON", "format=json"),
         r">.*\n[A-Za-z*-]{20,}\s*(\n|$)": ("FASTA", "format=fasta"),
-        rf"{column}\t|.*\t{column}[\t\n]": ("a table", "format=tsv"),
-        rf"{column}[,;]\S|.*[,;]{column}[,;\n]": ("a table", "format=csv"),
+        rf"{column}\t|.*\t{column}[\t\n]|{_HEADER.replace(',', chr(9))}": ("a table", "format=tsv"),
+        rf"{column}[,;]\S|.*[,;]{column}[,;\n]|{_HEADER}": ("a table", "format=csv"),
     }
-    if not config.delimiter:
-        # Samples, one a line, spell the token out within their lines.
-        place = (
-            r"(?s:.*?)<\|endoftext\|>" if config.unit == "file" else r"(?s:.*?\n)<\|endoftext\|>\n"
-        )
-        signs[place] = "several documents", "delimiter='<|endoftext|>'"
-    for sign, (what, setting) in signs.items():
-        require(
-            not re.match(sign, start[: 1 << 16]),
+    found = [x for sign, x in signs.items() if first and re.match(sign, block[: 1 << 16])]
+    if not (config.delimiter or config.spelt) and "<|endoftext|>" in block:
+        found.append(("several documents", "delimiter='<|endoftext|>'"))
+    for what, setting in found:
+        raise UserError(
             f"{path} looks like {what}. To read it so, set data.{setting} (--{setting}). "
-            "To take it as the plain text that it is, set data.format=text (--format=text).",
+            "To take it as the plain text that it is, set data.format=text (--format=text)."
         )

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from etils import epath
 
-from langflow_jax.data import listing, revision_1, sources
+from langflow_jax import storage
+from langflow_jax.data import labels, listing, revision_1, sources
 from langflow_jax.data.config import DataConfig
 from langflow_jax.data.readers import Part
 from langflow_jax.data.recipes import find_recipe, recipe_text
@@ -18,9 +19,12 @@ LISTED_FILES = 1000
 
 
 def gather(
-    inputs: Sequence[str], config: DataConfig, training: bool, opened: Source | None = None
+    inputs: Sequence[str], config: DataConfig, training: bool, label: str | None = None
 ) -> tuple[Text, set[str]]:
-    """The text to train on and hold out, or only to score, and the settings that it follows."""
+    """The text to train on and hold out, or only to score, and the settings that it follows.
+
+    With a `label`, only the text of that class.
+    """
     if recipe := next(filter(find_recipe, inputs), None):
         require(len(inputs) == 1, f"The recipe {recipe} cannot be mixed with other inputs.")
         splits = (TRAIN, HELDOUT) if training else (HELDOUT,)
@@ -32,12 +36,15 @@ def gather(
         held = [sources.open_source(name, config, "validation")]
         without = list(held[0].paths()) if sources.is_files(name) and held[0].paths else []
     split = "train" if training else "test"
-    main = [opened] if opened else [sources.open_source(x, config, split, without) for x in inputs]
+    main = [sources.open_source(x, config, split, without) for x in inputs]
     follows = {key for source in main + held for key in source.follows} - {"label"}
     if training and not held:
         folders = (x for x, source in zip(inputs, main, strict=True) if source.split)
         held = [sources.open_source(folder, config, "validation") for folder in folders]
         name = ", ".join(dict.fromkeys(source.split for source in held))
+    if label is not None:
+        main, held = ([labels.only(x, config, label) for x in each] for each in (main, held))
+        follows.add("label")
     if training:
         follows |= {"heldout_path"} if held else {"heldout_path", "heldout_share"}
 
@@ -87,13 +94,19 @@ def _parts(chosen: Iterable[Source]) -> Iterator[Part]:
             within = not last
 
 
+def _names_files(name: str) -> bool:
+    return bool(name) and not find_recipe(name) and sources.is_files(name)
+
+
+def is_local(name: str) -> bool:
+    return _names_files(name) and not storage.is_remote(name)
+
+
 def require_apart(config: DataConfig, folder: epath.Path, files: Iterable[str]) -> None:
     """Refuses to write these files where the corpus would then take them in."""
-    for name in filter(None, (config.path, config.heldout_path)):
+    for name in filter(_names_files, (config.path, config.heldout_path)):
         require(
-            find_recipe(name)
-            or not sources.is_files(name)
-            or not listing.would_list(name, folder, files),
+            not listing.would_list(name, folder, files),
             f"The workdir {folder} would become a part of the data, {name}, and the run could not "
             "resume. Choose another workdir.",
         )

@@ -16,47 +16,44 @@ from langflow_jax.errors import UserError, require
 MOST_CLASSES = 256
 
 
-def by_class(source: Source, config: DataConfig) -> dict[str, Source]:
-    """A source for each value of the label, in order of value. Each reads the whole of `source`."""
-    field = config.label
+def _labels(source: Source, config: DataConfig) -> Iterator[str]:
     require("label" in source.follows, "data.label needs JSON, a table, or an hf: data set.")
+    for path in source.paths() if source.paths else ():
+        for record, where in readers.records(path, config, config.label):
+            heartbeat.beat()
+            value = record.get(config.label) if isinstance(record, dict) else None
+            if isinstance(value, bool) or not isinstance(value, str | int):
+                raise UserError(
+                    f"{where}: data.label needs text or a whole number in {config.label!r}."
+                )
+            yield str(value)
 
-    def labels() -> Iterator[str]:
-        assert source.paths
-        for path in source.paths():
-            for record, where in readers.records(path, config, field):
-                heartbeat.beat()
-                value = record.get(field) if isinstance(record, dict) else None
-                if isinstance(value, bool) or not isinstance(value, str | int):
-                    raise UserError(
-                        f"{where}: data.label needs text or a whole number in {field!r}."
-                    )
-                yield str(value)
 
-    names = sorted(set(labels()))
+def classes(source: Source, config: DataConfig) -> list[str]:
+    """The values of the label, in order."""
+    names = sorted(set(_labels(source, config)))
     require(
         2 <= len(names) <= MOST_CLASSES,
-        f"data.label={field!r} takes {len(names):,} value(s), not from 2 to {MOST_CLASSES}.",
+        f"data.label={config.label!r} takes {len(names):,} value(s), not from 2 to {MOST_CLASSES}.",
     )
+    return names
 
-    def only(name: str) -> Source:
-        def read() -> Iterator[Part]:
-            parts = source.read()
-            for label in labels():
-                for text, last in parts:
-                    if label == name:
-                        yield text, last
-                    if last:
-                        break
 
-        return dataclasses.replace(source, identity=[source.identity, field, name], read=read)
+def only(source: Source, config: DataConfig, name: str) -> Source:
+    """The documents of one class. It reads the whole of `source`."""
 
-    return {name: only(name) for name in names}
+    def read() -> Iterator[Part]:
+        both = zip(_labels(source, config), source.read(), strict=True)  # a record is one part
+        return (part for label, part in both if label == name)
+
+    return dataclasses.replace(source, identity=[source.identity, config.label, name], read=read)
 
 
 def joined_splits(classes: Sequence[Sequence[Rows]]) -> tuple[Rows, Rows]:
     """The training and held-out rows of all classes, from each one's."""
     train, heldout = map(_joined, zip(*classes, strict=True))
+    if not str(heldout.protocol["split"]).startswith("held-out "):
+        return train, heldout
     label = share_label(len(heldout) / (len(train) + len(heldout)))
     return train, dataclasses.replace(heldout, protocol=heldout.protocol | {"split": label})
 

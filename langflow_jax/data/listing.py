@@ -1,5 +1,7 @@
 """Which files a path, folder or glob stands for, and which split each belongs to."""
 
+import collections
+import functools
 import glob
 import logging
 import os
@@ -26,7 +28,7 @@ SPLIT_WORDS = {
 _OURS = ((storage.UNFINISHED, "job"), ("run.json", "alphabet"), ("restarts.json", "starts"))
 """The files, and a key of each, that mark an unfinished corpus or a run."""
 _NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation)(\.\w+)?|.*(~|\.bak|\.orig|\.swp|\.tmp)|#.*#"
+    r"(readme|licen[cs]e|(?-i:COPYING|NOTICE|CITATION))(\.\w+)?|.*(~|\.bak|\.orig|\.swp|\.tmp)|#.*#"
     r"|thumbs\.db|desktop\.ini|_success|(dataset_infos?|dataset_dict|state)\.json|cache-.*\.arrow",
     re.IGNORECASE,
 )
@@ -35,22 +37,34 @@ _NOT_DATA = re.compile(
 def list_files(name: str) -> Files:
     """A file, the visible files under a folder, or the matches of a glob, in order of name."""
     path = storage.as_path(name)
-    if path.exists():
-        matches = [path]
-    elif not (wildcard := re.search(r"[^/]*[*?[].*", str(path))):
+    matches = [path] if path.exists() else _matches(name, path)
+    files = sorted({file for match in matches for file in _files_under(match)}, key=str)
+    require(files, f"There are no files in {name}. Check the path.")
+    return files
+
+
+def _matches(name: str, path: epath.Path) -> Files:
+    """Of a glob, apart from those in folders of ours that it reaches into."""
+    if not (wildcard := re.search(r"[^/]*[*?[].*", str(path))):
         raise UserError(
             f"{name} does not exist. Give a file, a folder, a glob, hf:OWNER/NAME, tfds:NAME "
             "or the name of a recipe."
         )
-    elif storage.is_remote(path):
-        if "**" in name:
-            raise UserError(f"{name}: ** is not available in a bucket. Use * or name the folder.")
-        matches = list(epath.Path(str(path)[: wildcard.start()]).glob(wildcard[0]))
+    root, ours = epath.Path(str(path)[: wildcard.start()]), functools.cache(_is_ours)
+    if storage.is_remote(path):
+        require(
+            "**" not in name, f"{name}: ** is not available in a bucket. Use * or name the folder."
+        )
+        found = list(root.glob(wildcard[0]))
     else:  # epath has no `**`
-        matches = list(map(epath.Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    files = sorted({file for match in matches for file in _files_under(match)}, key=str)
-    require(files, f"There are no files in {name}. Check the path.")
-    return files
+        found = list(map(epath.Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    depth = len(root.parts)
+    return [x for x in found if not any(len(p.parts) > depth and ours(p) for p in x.parents)]
+
+
+def _is_ours(folder: epath.Path) -> bool:
+    marked = (storage.our_record(folder / name, key) for name, key in _OURS)
+    return (folder / DESCRIPTION).exists() or any(marked)
 
 
 def _files_under(path: epath.Path) -> Iterator[epath.Path]:
@@ -61,7 +75,7 @@ def _files_under(path: epath.Path) -> Iterator[epath.Path]:
             )
         yield path
         return
-    if (path / DESCRIPTION).exists() or any(storage.our_record(path / x, key) for x, key in _OURS):
+    if _is_ours(path):
         log.warning("Passing over %s, which langflow-jax wrote", path)
         return
     for child in storage.children(path):
@@ -74,34 +88,38 @@ def data_files(files: Files) -> Files:
     return [file for file in files if not _NOT_DATA.fullmatch(file.name)] or files
 
 
-def split_in(name: str) -> str | None:
-    """The split that a relative path names, as `test/0.txt` and `wiki.valid.raw` do."""
-    for part in name.lower().split("/"):
-        words = re.findall("[a-z]+", part)
-        named = [x for x, own in SPLIT_WORDS.items() if set(own.split("|")) & set(words)]
-        if named:
-            return named[0] if len(named) == 1 else None
-    return None
+def _split_word(name: str) -> tuple[str, str]:
+    """The split that a relative path names, or "", and what stands before the word."""
+    words = SPLIT_WORDS | {"validation": SPLIT_WORDS["validation"] + "|eval|held-?out|holdout"}
+    groups = "|".join(f"(?P<{split}>{own})" for split, own in words.items())
+    match = re.search(f"(?<![a-z])(?:{groups})(?![a-z])", name.lower())
+    return (match.lastgroup or "", name[: match.start()]) if match else ("", "")
+
+
+def split_in(name: str) -> str:
+    """As in `test/0.txt` and `wiki.valid.raw`. Empty if there is none."""
+    return _split_word(name)[0]
 
 
 def named_splits(files: Files) -> dict[str, Files]:
-    """The files of each split, if these are a training split and at least one other."""
+    """The files of each split, if a training split and another are named alike.
+
+    A book's title can have such a word, but hardly after the same start as another's.
+    """
     root = os.path.commonpath([Path(str(file)).absolute().parent for file in files])
-    names = [os.path.relpath(str(file), root) for file in files]
-    splits: dict[str, Files] = {}
-    for file, name in zip(files, names, strict=True):
-        splits.setdefault(split_in(name) or "", []).append(file)
-    if not (others := splits.get("")):
-        return splits if "train" in splits and len(splits) > 1 else {}
-    # Among other files, only a bare name is a split: a book's title can have such a word.
-    bare = re.compile(rf"(?:.*[./])?({'|'.join(SPLIT_WORDS.values())})[./]", re.IGNORECASE)
-    found = {split_in(match[1]) for name in names if (match := bare.match(name))}
+    splits, starts = collections.defaultdict(list), collections.defaultdict(set)
+    for file in files:
+        split, start = _split_word(os.path.relpath(str(file), root))
+        splits[split].append(file)
+        starts[split].add(start)
+    if not starts["train"] & (starts["validation"] | starts["test"]):
+        return {}
     require(
-        "train" not in found or len(found) < 2,
-        f"The data has named splits, and also {some(others)}, which belong to none. Move "
-        "those, or name the training files with data.path and the others with data.heldout_path.",
+        "" not in splits,
+        f"The data has named splits, and also {some(splits.get('', []))}, which belong to none. "
+        "Move those, or name the training files in data.path and the others in data.heldout_path.",
     )
-    return {}
+    return dict(splits)
 
 
 def some(files: Sequence[epath.Path], most: int = 8) -> str:

@@ -1,27 +1,33 @@
 """A compact sketch of training rows, which tells how much of any other rows they contain.
 
-Text is compared in windows of about ten words, without the tokens that packing adds and those of
-white space. The sketch keeps the windows whose hash is low, which are the same in any text.
+Text is compared in two ways, without its spaces, BOS or EOS. Windows of about ten words find it
+however it is wrapped or cut. Whole lines, documents and rows find short ones in any order. The
+sketch keeps those of both kinds whose hash is low, which are the same in any text.
 """
 
 import dataclasses
 import functools
 import io
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from etils import epath
-from jaxtyping import Int, UInt64
+from jaxtyping import Float, Int, UInt64
 
 from langflow_jax import storage
 from langflow_jax.data.rows import Rows
 from langflow_jax.data.tokenizer import Ids, Tokenizer
 from langflow_jax.errors import UserError
 
-Hashes = UInt64[np.ndarray, " windows"]
+Hashes = UInt64[np.ndarray, " spans"]
+Shares = Float[np.ndarray, " 2"]
+"""Of the text, as judged by windows and by lines."""
 
 SIZE = 1 << 19
 """About how many windows a sketch keeps."""
+LONGEST_LINE = 1 << 12
+"""Tokens. Windows are enough to find a longer one."""
 _BASE = 0x9E3779B97F4A7C15
 
 
@@ -30,30 +36,43 @@ class Sketch:
     hashes: Hashes
     """In order."""
     highest: int
-    """Every window whose hash is at most this is among them."""
+    """Every window and line whose hash is at most this is among them."""
     window: int
-    chance: float
-    """The share of the windows that recur. By Good and Turing, new text overlaps about as much."""
+    chance: Shares
+    """What it would hold of independent text from the same source."""
+    complete: bool = True
+    """False if the model was also trained on text that is not known."""
 
     @classmethod
     def of(cls, rows: Rows, tokenizer: Tokenizer | None, vocab_size: int) -> "Sketch":
         window = 48 if vocab_size <= 512 else 24 if vocab_size <= 8192 else 12
         highest = (2**64 - 1) * SIZE // max(len(rows) * rows.length, SIZE)
-        hashes, counts = _count(rows, tokenizer, window, highest)
-        return cls(hashes, highest, window, float(counts[counts > 1].sum() / max(counts.sum(), 1)))
+        kinds = _sample(rows, tokenizer, window, highest)
+        hashes = np.union1d(*(kind.hashes for kind in kinds))
+        return cls(hashes, highest, window, np.array([kind.chance() for kind in kinds]))
+
+    def shares(self, rows: Rows, tokenizer: Tokenizer | None) -> Shares:
+        """How much of them it holds. NaN where they have too little of what it would keep."""
+
+        def share(kind: _Spans) -> float:
+            enough = kind.counts.sum() >= (1 if self.highest >= 2**63 else 16)
+            return kind.share(np.isin(kind.hashes, self.hashes)) if enough else np.nan
+
+        return np.array(list(map(share, _sample(rows, tokenizer, self.window, self.highest))))
 
     def overlap(self, rows: Rows, tokenizer: Tokenizer | None) -> float | None:
-        """The share of their windows that it holds. None if they have none that it would keep."""
-        hashes, counts = _count(rows, tokenizer, self.window, self.highest)
-        found = np.isin(hashes, self.hashes, assume_unique=True)
-        return float(counts[found].sum() / counts.sum()) if len(hashes) else None
+        """The share of their text that it holds. None if it finds none, but could have missed it."""
+        shares = self.shares(rows, tokenizer)
+        found = float(np.nan_to_num(shares).max())
+        return found if found or (self.complete and not np.isnan(shares[0])) else None
 
     def joined(self, other: "Sketch | None") -> "Sketch":
-        """That of both texts."""
+        """That of both texts, of which the other may be unknown."""
         if other is None or other.window != self.window:
-            return self
+            return dataclasses.replace(self, complete=False)
         highest, hashes = min(self.highest, other.highest), np.union1d(self.hashes, other.hashes)
-        return dataclasses.replace(self, hashes=hashes[hashes <= highest], highest=highest)
+        complete = self.complete and other.complete
+        return Sketch(hashes[hashes <= highest], highest, self.window, self.chance, complete)
 
     def save(self, path: epath.Path) -> None:
         fields: dict = vars(self) | {"highest": np.uint64(self.highest)}
@@ -64,9 +83,30 @@ class Sketch:
     def load(cls, path: epath.Path) -> "Sketch":
         try:
             saved = np.load(io.BytesIO(path.read_bytes()), allow_pickle=False)
-            return cls(saved["hashes"], *(saved[x].item() for x in ("highest", "window", "chance")))
+            return cls(**{name: x if x.ndim else x.item() for name, x in saved.items()})
         except Exception as error:  # NumPy and zipfile raise many types for a damaged file
             raise UserError(f"{path} is damaged ({error}). Restore it, or delete it.") from error
+
+
+class _Spans(NamedTuple):
+    """Distinct windows or lines."""
+
+    hashes: Hashes
+    counts: Int[np.ndarray, " spans"]
+    weights: Float[np.ndarray, " spans"]
+    """How much text all the copies of each stand for. Negative if a match would prove nothing."""
+
+    def share(self, chosen: np.ndarray) -> float:
+        return float(self.weights[chosen].clip(0).sum() / max(np.abs(self.weights).sum(), 1))
+
+    def chance(self) -> float:
+        """By Good and Turing, fresh text recurs as much as the text does within itself.
+
+        But chance gives smoothly falling counts. A peak at 2, 3 or 4 comes from copied files.
+        """
+        mass = [self.share(self.counts == count) for count in range(6)]
+        few = sum(min(mass[count], 2 * (mass[count - 1] + mass[count + 1])) for count in (2, 3, 4))
+        return few + self.share(self.counts > 4)
 
 
 @functools.lru_cache(maxsize=2)
@@ -84,39 +124,51 @@ def span_hashes(tokens: Ids, starts: Ids | slice, ends: Ids | slice) -> Hashes:
     return (sums[ends] - sums[starts]) * down[starts]
 
 
-def _windows(rows: Rows, tokenizer: Tokenizer | None, window: int) -> Iterator[Hashes]:
-    """They run on from one packed row into the next. Any other short row is one window."""
-    blanks = (
-        [ids for ids in tokenizer.encode(_blanks(tokenizer)) if len(ids) == 1] if tokenizer else []
-    )
-    skipped = [*(tokenizer.special_ids if tokenizer else ()), *(ids[0] for ids in blanks)]
-    packed = rows.protocol["packing"] in ("wrapped", "unwrapped")
+def window_hashes(tokens: Ids, window: int) -> Hashes:
+    return span_hashes(tokens, slice(max(len(tokens) + 1 - window, 0)), slice(window, None))
+
+
+def _text(rows: Rows, tokenizer: Tokenizer | None) -> Iterator[tuple[Ids, Ids]]:
+    """The tokens that count, a batch at a time, and how many of them precede each line's end."""
+
+    def ids(*texts: str) -> list[int]:
+        return [x[0] for x in tokenizer.encode(texts) if len(x) == 1] if tokenizer else []
+
+    spaces, breaks = ids(" "), list(tokenizer.special_ids if tokenizer else ())
+    breaks += ids("\n", "\n\n") if tokenizer and tokenizer.kind != "text8" else []
+    packing = rows.protocol["packing"]
     order = np.argsort(rows.labels(np.arange(len(rows))), kind="stable") if rows.labels else None
-    stream = np.empty(0, np.int32)
     for tokens, mask in rows.batches(order):
-        kept = np.ones(tokens.shape, bool) if mask is None else mask.copy()
-        for token in skipped:
-            kept &= tokens != token
-        if packed:
-            stream = np.concatenate([stream[1 - window :], tokens[kept]])
-            yield span_hashes(stream, slice(max(len(stream) + 1 - window, 0)), slice(window, None))
-        else:
-            sizes = kept.sum(1)
-            ends = np.repeat(sizes.cumsum(), sizes)
-            left = ends - np.arange(len(ends))
-            starts = np.flatnonzero((left >= window) | (left == np.repeat(sizes, sizes)))
-            yield span_hashes(tokens[kept], starts, np.minimum(starts + window, ends[starts]))
+        tokens = tokens[:, 1:-1] if packing == "wrapped" else tokens
+        ends = np.zeros(tokens.shape, bool) if mask is None else ~mask
+        for token in breaks:
+            ends |= tokens == token
+        kept = ~ends & (tokens != spaces[0]) if spaces else ~ends
+        ends[:, -1] |= packing not in ("wrapped", "unwrapped")
+        yield tokens[kept], kept.cumsum()[ends.ravel()]
 
 
-def _blanks(tokenizer: Tokenizer) -> list[str]:
-    return [" "] if tokenizer.kind == "text8" else [" ", "\n", "\n\n"]
-
-
-def _count(
+def _sample(
     rows: Rows, tokenizer: Tokenizer | None, window: int, highest: int
-) -> tuple[Hashes, Int[np.ndarray, " windows"]]:
-    """The distinct low hashes, and how often each occurs."""
-    low = (hashes[hashes <= np.uint64(highest)] for hashes in _windows(rows, tokenizer, window))
-    hashes, counts = map(np.concatenate, zip(*(np.unique_counts(x) for x in low), strict=True))
-    distinct, places = np.unique(hashes, return_inverse=True)
-    return distinct, np.bincount(places, counts, len(distinct))
+) -> tuple[_Spans, _Spans]:
+    """The windows and the lines whose hash is low."""
+    # In text, a line of a few words is as likely to be a phrase as a copy.
+    shortest, top = window // 3 if tokenizer else 1, np.uint64(highest)
+    windows, lines, sizes = [], [], []
+    tail = line = np.empty(0, np.int32)
+    for tokens, ends in _text(rows, tokenizer):
+        hashes = window_hashes(tail := np.concatenate([tail[1 - window :], tokens]), window)
+        windows.append(hashes[hashes <= top])
+        cuts = np.unique(np.r_[0, len(line) + ends])
+        hashes = span_hashes(line := np.concatenate([line, tokens]), cuts[:-1], cuts[1:])
+        low = (hashes <= top) & (np.diff(cuts) <= LONGEST_LINE)
+        lines.append(hashes[low])
+        sizes.append(np.diff(cuts)[low])
+        line = line[cuts[-1] :][-LONGEST_LINE - 1 :]
+
+    def distinct(hashes: list[Hashes], weights: np.ndarray | None) -> _Spans:
+        found, _, places, counts = np.unique_all(np.concatenate(hashes))
+        return _Spans(found, counts, np.bincount(places, weights, len(found)))
+
+    size = np.concatenate(sizes)
+    return distinct(windows, None), distinct(lines, np.where(size < shortest, -size, size))

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from langflow_jax import storage
 from langflow_jax.data.rows import Batch, Indices, Rows, chunks
 from langflow_jax.data.tokenizer import Ids, Tokenizer
 from langflow_jax.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +102,11 @@ def _padded(stream: Stream, tokenizer: Tokenizer, length: int) -> _Cut:
         dropped += int((sizes - kept).sum())
         positions += int((kept + 2).sum())
         text_bytes += float((texts * kept / np.maximum(sizes, 1)).sum())
+    if dropped > len(stream.tokens) / 5:
+        log.warning(
+            f"Padded rows of {length} tokens drop {dropped / len(stream.tokens):.0%} of "
+            f"{stream.protocol.get('data')}, where its documents are longer."
+        )
     return _Cut(count, take, dropped, text_bytes / positions)
 
 

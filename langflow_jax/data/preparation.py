@@ -64,6 +64,7 @@ def write_corpus(
     job = storage.digest([REVISION, text.identity, text.splits, wanted, separator])
     # Names are reported with figures, so the same text under another name is cached apart.
     names = [text.protocol, getattr(tokenizer, "name", None)]
+    names += ["whole files"] * (text.about.get("reading", {}).get("document") == "auto")
     cached = epath.Path(cache_dir() / "corpora" / storage.digest([job, names]))
     # A bucket cannot be appended to, so its corpus is built here and then copied.
     folder = cached if out is None or storage.is_remote(out) else out

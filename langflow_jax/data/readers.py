@@ -54,8 +54,10 @@ def text_of(record: Any, field: str, where: str) -> str:
     if isinstance(text, bytes):
         text = text.decode(errors="surrogateescape")
     if not isinstance(text, str):
-        shown = f"a {type(text).__name__}" if isinstance(text, list | dict) else repr(text)
-        raise UserError(f"{where}: {field!r} holds {shown:.40}, not text. Fix or remove it.")
+        nested = isinstance(text, list | dict)
+        shown = f"a {type(text).__name__}" if nested else repr(text)
+        remedy = "Nested fields are not read, so flatten it" if nested else "Fix or remove it"
+        raise UserError(f"{where}: {field!r} holds {shown:.40}, not text. {remedy}.")
     if undecoded(text) >= 0:
         raise UserError(f"{where}: this is not UTF-8 text. Save it as UTF-8.")
     return text
@@ -110,8 +112,8 @@ def _plain_text(path: epath.Path, config: DataConfig) -> Iterator[Part]:
     ends += [re.escape(config.delimiter)] if config.delimiter else []
     held, begun = "", False
     for number, block in enumerate(itertools.chain(_blocks(path), [""])):
-        if not number and config.format == "auto" and config.revision > 1:
-            require_prose(block, path, config)
+        if config.format == "auto" and config.revision > 1:
+            require_prose(block, not number, path, config)
         *whole, held = re.split("|".join(ends), held + block) if ends else [held + block]
         for text in whole if block else [*whole, held]:
             if (size := len(text.rstrip())) or begun:
@@ -201,7 +203,8 @@ def _csv(path: epath.Path, kind: str, key: str) -> Records:
 def _columns(path: epath.Path, kind: str, key: str) -> Records:
     import pyarrow.parquet
 
-    with opened(path) as file:
+    with opened(path) as stream:
+        file = stream if stream.seekable() else io.BytesIO(stream.read())
         if kind == "parquet":
             table = pyarrow.parquet.ParquetFile(file, buffer_size=PART_SIZE, pre_buffer=False)
             schema, batches = table.schema_arrow, table.iter_batches(64, columns=[key])

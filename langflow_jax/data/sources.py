@@ -73,7 +73,7 @@ def choose_files(
     require(
         len(kinds) == 1,
         f"{name} mixes kinds of file, such as {' and '.join(x.name for x in kinds.values())}. "
-        "Choose the data with a glob, as in 'folder/*.jsonl'.",
+        f"Choose the data with a glob, as in 'folder/*{files[len(files) // 2].suffix}'.",
     )
     if len(listed) > 1:
         rest = sorted(set(listed) - set(files), key=str)

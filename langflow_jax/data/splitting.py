@@ -80,9 +80,10 @@ def text_hash(text: str) -> int:
 class Rule(NamedTuple):
     """Decides a text's side from that text alone, so that its copies fall on the same one.
 
-    A short document goes whole, by its hash. A long one goes in stretches, each by the hash of the
-    text just before it. Stretches end where the text there says so, and so an edit moves only
-    those near it, and adding to the end moves none.
+    A short document goes whole, by its hash. A long one is cut into stretches where the text says
+    so, and one in every 1/share is held out, which is steadier than a draw for each. Now and then,
+    again where the text says so, the count starts afresh. So an edit moves only the stretches that
+    closely follow it, and adding to the end moves none.
     """
 
     share: float
@@ -91,13 +92,18 @@ class Rule(NamedTuple):
     whole: int = 8192
     """Characters in the longest document that goes whole."""
 
-    def side(self, text: str) -> str:
-        return HELDOUT if text_hash(text) < self.share * 2**64 else TRAIN
+    steady: bool = True
+    """False draws for each stretch, so that a larger share takes all that a smaller one does."""
 
-    def side_after(self, text: str, end: int) -> str:
-        """Every eighth character tells stretches apart, and is far quicker to hash."""
-        sample = text[end - self.least : end : 8]
-        return HELDOUT if zlib.crc32(sample.encode()) < self.share * 2**32 else TRAIN
+    def side(self, phase: float) -> str:
+        return HELDOUT if phase < self.share else TRAIN
+
+    def advance(self, phase: float, text: str, end: int) -> float:
+        """The phase of the stretch that starts at `end`."""
+        # Every eighth character tells texts apart, and is far quicker to hash.
+        draw = zlib.crc32(text[end - self.least : end : 8].encode()) / 2**32
+        afresh = self.share if self.steady else 1
+        return draw / afresh if draw < afresh else (phase + self.share) % 1
 
     def end(self, text: str, start: int) -> int:
         """Of the stretch that starts there. It may lie past the end of the text."""
@@ -117,24 +123,25 @@ class Rule(NamedTuple):
 
     def deal(self, parts: Iterable[Part]) -> Iterator[Passage]:
         """Each document, with an end wherever it changes sides."""
-        held, side = "", ""
+        held, phase = "", None
         for part, last in parts:
-            text = held + part
-            if not side and len(text) <= self.whole:
+            text, begun, start = held + part, 0, 0
+            if phase is None and len(text) <= self.whole:
                 held = "" if last else text
                 if last:
-                    yield Passage(self.side(text), text, True)
+                    yield Passage(self.side(text_hash(text) / 2**64), text, True)
                 continue
-            side, begun, start = side or self.side(text[: self.least]), 0, 0
-            while (last or len(text) - start > 4 * self.least) and (
-                end := self.end(text, start)
-            ) < len(text):
-                if (following := self.side_after(text, end)) != side:
+            phase = text_hash(text[: self.least]) / 2**64 if phase is None else phase
+            side = self.side(phase)
+            while last or len(text) - start > 4 * self.least:
+                if (end := self.end(text, start)) >= len(text):
+                    break
+                if self.side(phase := self.advance(phase, text, end)) != side:
                     yield Passage(side, text[begun:end], True)
-                    side, begun = following, end
+                    side, begun = self.side(phase), end
                 start = end
             yield Passage(side, text[begun : None if last else start], last)
-            held, side = ("", "") if last else (text[start:], side)
+            held, phase = ("", None) if last else (text[start:], phase)
 
 
 def hold_out(parts: Iterable[Part], share: float) -> Iterator[Passage]:
@@ -164,7 +171,7 @@ def _too_small(passages: list[Passage], share: float, again: str | None) -> list
     while 0 < share * total < 1:  # which would most likely give nothing
         share *= 1.25
     while True:
-        dealt = list(Rule(share, least=48, whole=512).deal(parts))
+        dealt = list(Rule(share, least=48, whole=512, steady=False).deal(parts))
         size = sum(len(text) for split, text, _ in dealt if split == HELDOUT)
         if size >= min(2 * TOO_LITTLE, total / 4) or share > 0.5:
             return kept + dealt

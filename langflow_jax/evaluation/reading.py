@@ -10,10 +10,17 @@ from langflow_jax.options import idle_if, refuse_idle
 log = logging.getLogger(__name__)
 
 
-def read_texts(source: str, count: int | None = None, **options: Any) -> list[str]:
+class _Texts(DataConfig):
+    spelt = True
+
+
+def read_texts(
+    source: str, count: int | None = None, usual_field: str = "text", **options: Any
+) -> list[str]:
     """The first `count` texts, by default one a line. The options are those of `DataConfig`."""
     usual: dict[str, Any] = {"document": "file" if "delimiter" in options else "line"}
-    config = DataConfig(source, **usual | options)
+    usual["field"] = usual_field
+    config = _Texts(source, **usual | options)
     opened, texts, parts, blank = sources.open_source(source, config, "test"), [], [], 0
     refuse_idle(options, idle_if(True, options.keys() - opened.follows, f"with {source}"), "--")
     for part, last in opened.read():

@@ -199,7 +199,8 @@ class Objective(abc.ABC):
 
     def scored(self, batch: Batch) -> Bool[Array, "batch length"]:
         """The positions that the loss and the likelihood count."""
-        return batch.real.at[:, 0].set(False) if self.left_to_right else batch.real
+        real = jnp.asarray(batch.real)
+        return real.at[:, 0].set(False) if self.left_to_right else real
 
     def idle(self) -> Idle:
         """The config's keys that do nothing with these settings, which an override may not set."""

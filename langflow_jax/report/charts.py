@@ -55,7 +55,7 @@ class Charts:
             note = "Each objective has its own, so losses cannot be compared"
             yield Chart("Training loss", note, STEP, "loss", losses)
         monitored = [entry for subject in self.subjects for entry in subject.monitored]
-        for group in map(per_same_tokens, grouped(monitored, protocol).values()):
+        for group in grouped(per_same_tokens(monitored), protocol).values():
             lines = self._lines(group, "step", "nll", _estimate)
             lines += [
                 Series(f"{name} baseline", GREY, None, [group[0][name]], style=style)  # type: ignore[arg-type]

@@ -10,6 +10,7 @@ from typing import Any
 
 from langflow_jax.evaluation.conditions import unconverged
 from langflow_jax.evaluation.likelihood import perplexity
+from langflow_jax.objectives import OBJECTIVES
 from langflow_jax.report import cells
 from langflow_jax.report.cells import Columns, Entry
 
@@ -36,26 +37,34 @@ def protocol(entry: Entry) -> tuple:
     if entry["metric"] == "likelihood":
         sample = entry["seed"] if "sampled_from" in entry else None
         # Without BOS, a first token that one model does not score is text that it does not pay for.
-        scored = None if entry.get("packing") in ("wrapped", "padded") else entry["tokens"]
         during = entry.get("during_training", False)
-        return during, 0, entry["data_id"], entry["rows"], sample, scored
+        return during, 0, entry["data_id"], entry["rows"], sample, entry["tokens"]
     return False, 1, entry["data_id"], entry["scorer"], entry["tokenizer"], entry["length"]
 
 
 def per_same_tokens(entries: list[Entry]) -> list[Entry]:
-    """Likelihoods of one protocol over one denominator.
+    """The entries, with likelihoods of the same rows over one denominator.
 
     A left-to-right model is given each row's BOS, where the others score it. It is certain, so the
-    totals compare, and such a model's is spread over every position too.
+    totals compare, and beside such others the model's is spread over every position too.
     """
-    tokens = max(entry["tokens"] for entry in entries)
+
+    def skips_bos(entry: Entry) -> bool:
+        objective = OBJECTIVES.get(entry.get("objective", ""))
+        return bool(objective and objective.left_to_right)
 
     def spread(entry: Entry) -> Entry:
-        ratio, names = entry["tokens"] / tokens, ("nll", "stderr", "mc_stderr", "unigram", "bigram")
-        scaled = {name: ratio * entry[name] for name in names if name in entry}
+        tokens = entry["tokens"] + entry["rows"]
+        names = (x for x in ("nll", "stderr", "mc_stderr", "unigram", "bigram") if x in entry)
+        scaled = {name: entry[name] * entry["tokens"] / tokens for name in names}
         return entry | scaled | {"ppl": perplexity(scaled["nll"]), "tokens": tokens, "spread": True}
 
-    return [entry if entry["tokens"] == tokens else spread(entry) for entry in entries]
+    def has_bos(entry: Entry) -> bool:
+        return entry["metric"] == "likelihood" and entry.get("packing") in ("wrapped", "padded")
+
+    if all(map(skips_bos, filter(has_bos, entries))):
+        return entries
+    return [spread(entry) if has_bos(entry) and skips_bos(entry) else entry for entry in entries]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,12 +102,11 @@ class Table:
 
 def compare(entries: list[Entry]) -> list[Table]:
     """Likelihoods are ranked, with those that are no bound after the rest. Samples are not."""
-    groups = grouped(entries, protocol)
+    groups = grouped(per_same_tokens(entries), protocol)
     tables: list[Table] = []
     for key in sorted(groups, key=lambda key: (*key[:2], groups[key][0].get("data", ""))):
         group = groups[key]
         if group[0]["metric"] == "likelihood":
-            group = per_same_tokens(group)
             group.sort(key=lambda x: (x["kind"] == "not_a_bound" or unconverged(x), x["nll"]))
         else:
             group.sort(key=lambda x: (x["model"], x.get("step", 0), x.get("calls", 0)))
@@ -123,7 +131,7 @@ def overview(tables: list[Table]) -> list[list[str]]:
             key = tuple(cell(entry) for cell in columns.values())
             rows.setdefault(key, dict(entry))[f"ppl/{table.number}"] = cells.perplexity(entry)
     for table in tables:
-        name = f"{table.entries[0]['data']} (Table {table.number})"
+        name = "{data}, {split} (Table {number})".format(**table.entries[0], number=table.number)
         columns[name] = operator.methodcaller("get", f"ppl/{table.number}")
     return cells.grid(list(rows.values()), columns)
 

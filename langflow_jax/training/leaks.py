@@ -1,7 +1,8 @@
 """What a run knows of its training text, and whether its held-out text is among it."""
 
 import functools
-import math
+
+import numpy as np
 
 from langflow_jax.data import Corpus, Sketch, open_corpus
 from langflow_jax.data.recipes import find_recipe
@@ -28,7 +29,7 @@ class TrainingText:
         own = _sketch(self.corpus)
         if self.corpus.given_heldout and not self.resumed:
             _require_clean(own, self.corpus)
-        return own.joined(_recalled(Workdir(self.init_from)) if self.init_from else None)
+        return own.joined(_recalled(Workdir(self.init_from))) if self.init_from else own
 
     def overlap(self) -> float | None:
         return self.sketch.overlap(self.corpus.heldout, self.corpus.tokenizer)
@@ -39,15 +40,15 @@ def _sketch(corpus: Corpus) -> Sketch:
 
 
 def _require_clean(sketch: Sketch, corpus: Corpus) -> None:
-    share = sketch.overlap(corpus.heldout, corpus.tokenizer) or 0
+    shares = np.nan_to_num(sketch.shares(corpus.heldout, corpus.tokenizer))
     protocol = corpus.heldout.protocol
     name = protocol["data" if protocol["split"] == "all" else "split"]
-    noise = math.sqrt(sketch.chance * (1 - sketch.chance) / len(corpus.heldout))
+    noise = np.sqrt(sketch.chance * np.abs(1 - sketch.chance) / len(corpus.heldout))
     require(
-        share <= sketch.chance + 3 * noise + TOLERATED,
-        f"The held-out text ({name}) and the training text overlap: {share:.0%} of it is in both. "
-        "Remove that from one of them, or train on the training files alone, of which a share is "
-        "then held out.",
+        (shares <= sketch.chance + 3 * noise + TOLERATED).all(),
+        f"The held-out text ({name}) and the training text overlap: {shares.max():.0%} of it is in "
+        "both. Remove that from one of them, or train on the training files alone, of which a "
+        "share is then held out.",
     )
 
 

@@ -86,6 +86,8 @@ def train(
         batches = stack.enter_context(closing(_batches(config, corpus, mesh, start)))
         with distributed.together():
             given = {} if start else starting_weights(blueprint)
+        if distributed.is_first():
+            log.info(_about(corpus))
         text = TrainingText(corpus, workdir, config.train.init_from, resumed=start > 0)
         overlap = distributed.on_first(text.overlap)
         step = fit(blueprint, corpus.train.padded)
@@ -110,6 +112,13 @@ def train(
         logs = stack.enter_context(closing(Logs(workdir, config, start)))
         trainer = Trainer(config, state, progress, step.update, batches, monitor, saver, logs, lock)
         return trainer.run(record)
+
+
+def _about(corpus: Corpus) -> str:
+    return (
+        f"Training on {len(corpus.train):,} rows of {corpus.length:,} tokens from "
+        f"{corpus.train.protocol['data']}. Held out: {len(corpus.heldout):,} rows."
+    )
 
 
 def _standing(workdir: Workdir, config: Config, corpus: Corpus) -> tuple[int, Record]:

@@ -6,13 +6,17 @@ own. So the run records what that file said, to tell a change from a line that w
 
 import dataclasses
 import logging
+import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from langflow_jax import distributed, settings
+from langflow_jax import distributed, settings, storage
 from langflow_jax.config import Config, ConfigFile, override
 from langflow_jax.data.arrays import is_stream
-from langflow_jax.data.gathering import require_apart
+from langflow_jax.data.gathering import is_local, require_apart
+from langflow_jax.data.tokenizer import DESCRIPTION
+from langflow_jax.data.tokenizer_names import comes_from_corpus
 from langflow_jax.errors import require
 from langflow_jax.options import refuse_idle
 from langflow_jax.training.workdir import Workdir, config_of
@@ -26,47 +30,74 @@ class Settled:
     data_keys: list[str]
     """The settings of `data` that the user has chosen, which the source must therefore follow."""
     source: dict[str, Any]
-    """For `run.json`: the shipped config's `name`, and what a user's own file has `stated`."""
+    """For `run.json`: the shipped config's `name`, what a user's own file has `stated`, and the
+    `folder` that relative paths start from."""
 
 
 def settle(file: ConfigFile, overrides: Mapping[str, Any], workdir: Workdir) -> Settled:
     """Refuses what can be refused before the data is opened."""
-    record = distributed.on_first(workdir.continued)
-    source = {"name": file.name, "stated": file.stated}
+    record, bound = distributed.on_first(workdir.standing)
+    source = {"name": file.name, "stated": file.stated, "folder": str(Path.cwd())}
+    if record and (difference := _other_config(record, file)):
+        require(not bound, workdir.another_run([difference]))
+        log.warning("%s has no checkpoint, and starts again with this config.", workdir.path)
+        record = None
     if record:
-        earlier = record.get("source", {"name": "", "stated": {}})
-        source = {"name": earlier["name"] or file.name, "stated": earlier["stated"] | file.stated}
-        config, given = _continued(config_of(record), earlier, file, overrides, workdir)
+        config, given = _continued(record, file, overrides)
+        if bound:
+            workdir.check_settings(config_of(record), config)
+        earlier = record.get("source", source)
+        source |= {"name": earlier["name"] or file.name, "stated": earlier["stated"] | file.stated}
     else:
         config, given = override(file.values, overrides), file.given(overrides)
+    if not bound:
         with distributed.together():
             require_apart(config.data, workdir.path, workdir.names())
     refuse_idle(given, config.idle())
     data_keys = [key.removeprefix("data.") for key in given if key.startswith("data.")]
     named = workdir.has_tokenizer() if record else "data.tokenizer" in file.stated
-    if named and is_stream(config.data):
+    if stream := named and is_stream(config.data):
         data_keys.append("tokenizer")  # Ids have one only by the user's word.
+    if stream or config.train.init_from:
+        config = _with_tokenizer_of(workdir if bound else Workdir(config.train.init_from), config)
     return Settled(config, data_keys, source)
 
 
+def _other_config(record: dict[str, Any], file: ConfigFile) -> str:
+    old, new = record["config"]["objective"], file.values["objective"]
+    if old != new:
+        return f"objective is {old!r} there, not {new!r}"
+    name = record.get("source", {}).get("name")
+    return f"its config is {name}, not {file.name}" if name and file.name not in ("", name) else ""
+
+
 def _continued(
-    run: Config, earlier: dict, file: ConfigFile, overrides: Mapping[str, Any], workdir: Workdir
+    record: dict[str, Any], file: ConfigFile, overrides: Mapping[str, Any]
 ) -> tuple[Config, list[str]]:
-    """The run's config with the user's changes, and the keys that those are."""
-    objective = file.values.get("objective", "langflow")
-    require(
-        objective == run.method.name,
-        workdir.another_run([f"objective is {run.method.name!r} there, not {objective!r}"]),
-    )
-    require(
-        not file.name or earlier["name"] in ("", file.name),
-        workdir.another_run([f"its config is {earlier['name']}, not {file.name}"]),
-    )
-    edited = {key: x for key, x in file.stated.items() if earlier["stated"].get(key, ...) != x}
-    config = override(run.to_dict(), edited | dict(overrides))
-    workdir.check_settings(run, config)
-    old, new = (settings.flatten(each.to_dict()) for each in (run, config))
-    named = settings.flatten(Config.from_dict(file.values).to_dict())
+    """The run's config with the user's changes, and the overrides that are among those."""
+    run, earlier = config_of(record), record.get("source", {})
+    old = settings.flatten(run.to_dict())
+    edited = {key: x for key, x in file.stated.items() if earlier.get("stated", {}).get(key) != x}
+    if not earlier and edited.get("train.keep", math.inf) < run.train.keep:
+        del edited["train.keep"]  # Format 1 does not say if it was overridden, and it would delete.
+    moved = {}
+    if (folder := earlier.get("folder")) and Path(folder) != Path.cwd():
+        paths = (key for key in ("data.path", "data.heldout_path") if is_local(old[key]))
+        moved = {
+            key: str(folder / storage.as_path(old[key]))
+            for key in paths
+            if not storage.as_path(old[key]).exists()
+        }
+    config = override(run.to_dict(), moved | edited | dict(overrides))
+    new, named = settings.flatten(config.to_dict()), settings.flatten(file.values)
     if kept := [key for key in new if key not in overrides and new[key] != named[key]]:
         log.info("Keeping the run's %s.", ", ".join(f"{key}={new[key]}" for key in kept))
-    return config, [key for key in overrides if old[key] != new[key]]
+    return config, [key for key in overrides if new[key] not in (old[key], "")]
+
+
+def _with_tokenizer_of(model: Workdir, config: Config) -> Config:
+    """A tokenizer that comes from the corpus would come out differently for another one."""
+    saved = storage.our_record(model.tokenizer / DESCRIPTION, "name")
+    if saved and saved["name"] == config.data.tokenizer and comes_from_corpus(saved["name"]):
+        return override(config.to_dict(), {"data.tokenizer": str(model.tokenizer)})
+    return config

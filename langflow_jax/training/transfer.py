@@ -28,7 +28,7 @@ def weights_for(
             f"the data uses {tokenizer.name}. Set data.tokenizer to match.",
         )
     old, new = source.blueprint, blueprint
-    for key in ("heads", "open_gates"):
+    for key in ("blocks", "heads", "open_gates"):
         value = getattr(old.network, key)
         require(
             value == getattr(new.network, key),

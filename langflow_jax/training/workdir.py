@@ -113,11 +113,11 @@ class Workdir:
                 "another workdir.",
             )
 
-    def continued(self) -> dict[str, Any] | None:
-        """The record of the run that training here would continue. None if it would start anew."""
+    def standing(self) -> tuple[dict[str, Any] | None, bool]:
+        """The record of the run there, if any, and whether it has work that binds its settings."""
         self.require_ours()
         if not self.is_run():
-            return None
+            return None, False
         record = self.read()
         recorded = self.metrics.exists() and self.metrics.stat().length
         require(
@@ -126,7 +126,7 @@ class Workdir:
             "choose another workdir.",
         )
         # Recorded figures would pass for a new model's.
-        return record if self.steps() or self.evaluations.exists() else None
+        return record, bool(self.steps()) or self.evaluations.exists()
 
     def another_run(self, differences: list[str]) -> str:
         return (
@@ -145,7 +145,8 @@ class Workdir:
 
     def check(self, config: Config, corpus: Corpus) -> None:
         """Refuses to continue a run with another's settings or rows."""
-        if record := self.continued():
+        record, bound = self.standing()
+        if record and bound:
             self.check_settings(run := config_of(record), config)
             changes = [x for key, x in _changes(run, config).items() if key.startswith("data.")]
             changed = f"the contents of data.path ({config.data.path}) have changed"
@@ -172,7 +173,8 @@ class Workdir:
                 f"Not every host sees {self.path}. Put the workdir on gs:// or a shared disk.",
             )
             mine, first = map(settings.flatten, (json.loads(json.dumps(record)), self.read()))
-            differing = [k for k in mine if mine[k] != first.get(k) and "init_from" not in k]
+            differing = [key for key in mine if mine[key] != first.get(key)]
+            differing = [key for key in differing if not key.endswith(("init_from", ".folder"))]
             require(
                 not differing,
                 f"The hosts disagree on {', '.join(differing)}. Give them one config and corpus.",

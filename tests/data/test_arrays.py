@@ -57,12 +57,13 @@ def test_adding_and_reordering_rows_moves_none(corpus_of, counted):
 
 
 def test_a_stream_is_held_out_in_stretches_that_stay_as_it_grows(corpus_of, tokens_of):
-    stream = np.arange(1 << 20)
-    small, large = (corpus_of(stream[:size], length=32) for size in (1 << 19, 1 << 20))
+    stream = np.random.default_rng(0).permutation(1 << 20)
+    small, large = (corpus_of(x, length=32) for x in (stream[37 : 1 << 19], stream))
     train, heldout = (tokens_of(rows).ravel() for rows in (large.train, large.heldout))
-    np.testing.assert_array_equal(np.sort(np.r_[train, heldout]), stream)
-    np.testing.assert_array_equal(tokens_of(small.heldout).ravel(), heldout[heldout < 1 << 19])
-    assert (np.diff(heldout.reshape(-1, 1024)) == 1).all()
+    assert len(stream) - 64 < len(np.union1d(train, heldout)) == len(train) + len(heldout)
+    assert np.isin(tokens_of(small.heldout), heldout).all()
+    assert np.isin(tokens_of(small.train), train).all()
+    assert (np.diff(np.argsort(stream)[heldout]) != 1).sum() < len(heldout) / 1024
     assert len(heldout) / len(stream) == pytest.approx(0.05, rel=1 / 3)
 
 
@@ -75,6 +76,10 @@ def test_binary_files_and_a_folder_of_them(corpus_of, write, tmp_path, tokens_of
     assert {open_corpus(x).fingerprint for x in configs} == {corpus_of(ids).fingerprint}
     with pytest.raises(UserError, match="format=uint32"):
         open_corpus(DataConfig(path=wide))
+    with pytest.raises(UserError, match="format=uint8"):
+        open_corpus(DataConfig(path=write("small.bin", (ids % 65).astype("u1").tobytes())))
+    with pytest.raises(UserError, match="is compressed"):
+        open_corpus(DataConfig(path=write("a.bin.gz", narrow)))
 
     for name, content in [("train.bin", narrow), ("val.bin", narrow[:256]), ("meta.pkl", b"")]:
         write(f"nano/{name}", content)

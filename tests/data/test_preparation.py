@@ -137,9 +137,11 @@ def test_whole_files_are_not_cut_down_to_padded_rows(write, lines, tmp_path):
 
 def test_a_run_inside_the_corpus_is_not_read_as_text(write, lines, tmp_path):
     write("a.txt", lines)
-    corpus = open_corpus(config := DataConfig(path=str(tmp_path)))
+    corpus = open_corpus(DataConfig(path=str(tmp_path)))
     write("run/run.json", b'{"format_version": 2, "config": {}, "alphabet": {}}')
-    assert open_corpus(config).fingerprint == corpus.fingerprint
+    write("run/checkpoints/1/commit_success.txt", ["Saved"])
+    for path in (tmp_path, tmp_path / "**" / "*.txt"):
+        assert open_corpus(DataConfig(path=str(path))).fingerprint == corpus.fingerprint
 
 
 def test_a_second_writer_cannot_leave_a_corpus_that_looks_whole(

@@ -196,6 +196,8 @@ def test_an_endless_record_is_refused_at_the_limit(write, monkeypatch, name, sta
         ("part-00001", table(["a"]), r"looks like a table.*format=csv"),
         ("a.txt", b">chr1\n" + b"ACGT" * 15, r"looks like FASTA"),
         ("a.txt", b"One.<|endoftext|>Two.", r"data\.delimiter"),
+        ("part-2", b"id,content\n1,a b", r"looks like a table"),
+        pytest.param("a.txt", b"Long.\n" * 400_000 + b"<|endoftext|>", "data.delimiter", id="late"),
         ("a.xlsx", b"PK", r"convert it"),
         ("a.parquet", ["a", None], r"a\.parquet, row 2: 'text' holds None"),
         ("a.parquet", b"PAR1", r"Cannot read .*a\.parquet"),
@@ -257,8 +259,24 @@ def test_a_folder_of_named_splits_is_read_as_such(write, lines, tmp_path, docume
         fingerprint(folder, heldout_share=0.5)
 
 
-def test_a_stray_file_among_named_splits_is_not_guessed_at(write, lines, tmp_path):
-    for name in ("train", "test", "extra"):
+def test_classes_have_the_folders_validation_split(write, lines, tmp_path):
+    for name, texts in (("train", lines[:300]), ("validation", lines[300:])):
+        records = ({"text": text, "kind": i % 2} for i, text in enumerate(texts))
+        write(f"set/{name}.jsonl", "\n".join(map(json.dumps, records)).encode())
+    corpus = open_corpus(DataConfig(path=str(tmp_path / "set"), label="kind", packing="padded"))
+    assert (len(corpus.train), len(corpus.heldout)) == (300, 100)
+    assert corpus.heldout.protocol["split"] == "validation"
+
+
+def test_books_are_not_splits(write, lines, tmp_path):
+    for name in ("night_train", "the_acid_test", "val_mcdermid"):
+        write(f"books/{name}.txt", lines)
+    assert prepare([str(tmp_path / "books")], DataConfig()).manifest["inputs"]["count"] == 3
+
+
+@pytest.mark.parametrize("names", [("train", "test"), ("a_train", "a_eval"), ("train-0", "dev-0")])
+def test_a_stray_file_among_named_splits_is_not_guessed_at(write, lines, tmp_path, names):
+    for name in (*names, "extra"):
         write(f"set/{name}.txt", lines)
     with pytest.raises(UserError, match=r"extra\.txt, which belong to none"):
         fingerprint(str(tmp_path / "set"))

@@ -87,7 +87,7 @@ def figure(**changes):
 
 
 def test_figures_that_share_a_table_share_a_denominator():
-    left_to_right = figure(model="ar", kind="exact", tokens=630, nll=2.02)
+    left_to_right = figure(model="ar", objective="ar", kind="exact", tokens=630, nll=2.02)
     (table,) = tables.compare([figure(), left_to_right])
     first, second = csv.DictReader(tables.to_csv([table]).splitlines())
     assert (first["model"], first["tokens"], second["tokens"]) == ("ar", "640", "640")

@@ -1,5 +1,6 @@
 """No command loses what it did not write or what was recorded, and no run hides a leak."""
 
+import dataclasses
 import json
 import random
 import shutil
@@ -10,6 +11,7 @@ from training import runs
 
 from langflow_jax import api
 from langflow_jax.cli.main import main
+from langflow_jax.config import load_config
 from langflow_jax.errors import UserError
 from langflow_jax.training.workdir import Workdir
 
@@ -81,6 +83,63 @@ def test_a_key_keeps_the_runs_value_unless_it_is_given(data, begun):
         api.train("owt", begun)
 
 
+def test_a_run_that_was_killed_before_its_first_checkpoint_keeps_its_keys(
+    data, reference, finished
+):
+    for checkpoint in (finished / "checkpoints").iterdir():
+        shutil.rmtree(checkpoint)
+    with runs.sharing_steps():
+        api.train("text8", finished)
+    assert runs.records(finished) == runs.records(reference)
+
+
+def test_a_run_finds_its_data_from_another_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runs.train("run", runs.write_rows("rows.npy"), train__steps=2)
+    monkeypatch.chdir("run")
+    with runs.sharing_steps():
+        assert api.train("text8", ".", {"train.steps": 3})["step"] == 3
+
+
+def test_a_grown_corpus_is_read_with_the_starting_weights_tokenizer(tmp_path):
+    text = "".join(f"line {i}\n" for i in range(400))
+    keys = {"data__tokenizer": "chars", "train__steps": 1}
+    for name, more, source in (("a", "", ""), ("b", "new words", tmp_path / "a")):
+        (file := tmp_path / f"{name}.txt").write_text(text + more)
+        runs.train(tmp_path / name, str(file), "ar", train__init_from=str(source), **keys)
+    shutil.rmtree(tmp_path / "a")
+    assert runs.train(tmp_path / "b", str(file), "ar", **keys | {"train__steps": 2})["step"] == 2
+    assert api.load(tmp_path / "b").tokenizer.vocab_size == len(set(text)) + 2
+
+
+def test_a_loaded_config_changes_what_it_was_told_to(data, begun):
+    runs.train(begun, data, train__keep=100, train__log_every=3)
+    config = load_config("text8", {"train.log_every": 100})  # which is the default
+    config = dataclasses.replace(config, train=dataclasses.replace(config.train, steps=8))
+    with runs.sharing_steps():
+        api.train(config, begun)
+    assert (Workdir(begun).steps(), Workdir(begun).config().train.log_every) == ([2, 4, 6, 8], 100)
+
+
+def test_a_format_1_run_keeps_the_checkpoints_that_its_file_would_not(data, finished, tmp_path):
+    record = json.loads((finished / "run.json").read_text())
+    del record["source"]
+    (finished / "run.json").write_text(json.dumps(record))
+    (file := tmp_path / "mine.py").write_text(
+        "def get_config():\n    return {'train': {'keep': 1, 'steps': 7}}"
+    )
+    with runs.sharing_steps():
+        api.train(str(file), finished)
+    assert Workdir(finished).steps() == [4, 6, 7]
+
+
+def test_a_left_to_right_model_is_evaluated_on_padded_lines(tmp_path):
+    (text := tmp_path / "a.txt").write_text("".join(f"line {i}\n" for i in range(400)))
+    keys = {"data__tokenizer": "bytes", "data__packing": "padded", "eval__tokens": 64}
+    record = runs.train(tmp_path / "run", str(text), "ar", train__steps=1, **keys)
+    assert 0 < record["heldout/bigram"] < record["heldout/unigram"]
+
+
 def test_of_a_users_file_only_what_was_edited_counts(data, finished, tmp_path):
     def keep_after(line, **overrides):
         (file := tmp_path / "mine.py").write_text(
@@ -147,4 +206,4 @@ def test_a_run_knows_what_its_starting_weights_were_trained_on(data, finished, t
     model, old = api.load(tmp_path / "new"), api.load(finished)
     overlap = model.checkpoint.trained_on().overlap
     assert overlap(model.rows(data), None) == pytest.approx(1 - len(old.rows()) / 72)
-    assert overlap(old.rows(), None) == overlap(model.rows(), None) == 0
+    assert overlap(old.rows(), None) == 0
