@@ -66,7 +66,9 @@ def main() -> None:
             quiet = {"eval.every": 0, "eval.tokens": 0, "eval.samples": 0}
             settings = quiet | {"data.path": rows, "train.steps": 2000}
             langflow_jax.train(f"quickstart:{name}", f"{folder}/run", settings)
-            figure = langflow_jax.load(f"{folder}/run").score(test, steps=32)
+            figure = langflow_jax.load(f"{folder}/run").score(
+                test, steps=None if name == "ar" else 32
+            )
         start = int(OBJECTIVES[name].left_to_right)
         best, worst = truth[:, start:].mean(), unigram[:, start:].mean()
         closed = (worst - figure.nll) / (worst - best)

@@ -58,7 +58,7 @@ def main(name: str, overrides: dict[str, Any]) -> None:
         np.save(rows := f"{folder}/rows.npy", bench.random_rows(blueprint, 8 * train.batch_size))
         short = {"train.steps": STEPS, "train.log_every": EVERY, "train.checkpoint_every": EVERY}
         short |= {"data.path": rows, "data.vocab_size": blueprint.alphabet.size}
-        short |= {"data.packing": "wrapped", "eval.tokens": 0, "eval.samples": 0}
+        short |= {"eval.tokens": 0, "eval.samples": 0}
         last = langflow_jax.train(name, f"{folder}/run", overrides | short)
 
     step = last["tokens"] / STEPS / last["tokens_per_second"]

@@ -34,7 +34,8 @@ def main() -> None:
         rows = models[0].rows(None if sys.argv[1:] else chain.TINY / "rows.npy")
         objective = models[0].blueprint.objective
         for estimator in dict.fromkeys([next(iter(objective.estimators)), objective.monitor()]):
-            options = {"estimator": estimator, "steps": 16, "rows": 4096 // rows.length}
+            steps = None if objective.estimators[estimator].kind == "exact" else 16
+            options = {"estimator": estimator, "steps": steps, "rows": 4096 // rows.length}
             wide, narrow = (model.score(rows, **options).nll for model in models)
             passed &= abs(narrow - wide) < 0.005
             print(f"{objective.name}, {estimator}: {wide:.4f}, {narrow - wide:+.4f} in bfloat16")

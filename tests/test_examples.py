@@ -30,6 +30,7 @@ def notebook(tmp_path_factory):
     return variables
 
 
+@pytest.mark.slow
 def test_the_notebook(notebook):
     assert notebook["continued"][0].text.startswith("Return the")
     assert bytes(notebook["filled"][0].tokens[20:28]) == b" of the "
@@ -45,6 +46,7 @@ def lines(capsys, *arguments):
     return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
 
+@pytest.mark.slow
 def test_sample_and_edit_commands(notebook, capsys):
     source, model = ("--checkpoint", notebook["run"], "--json"), notebook["model"]
     samples = lines(capsys, "sample", *source, "--num=2", "--steps=12", "--prompt=Return the")
@@ -59,6 +61,7 @@ def test_sample_and_edit_commands(notebook, capsys):
     assert rewritten == [vars(sample) for sample in model.rewrite(notebook["sentence"], 0.2, 2)]
 
 
+@pytest.mark.slow
 def test_stopping_cuts_at_the_end_of_text(notebook):
     model, eos = notebook["model"], notebook["model"].tokenizer.eos_id
     whole, cut = (model.sample(16, steps=4, stop=stop) for stop in (False, True))

@@ -61,7 +61,7 @@ class Sketch:
         return np.array(list(map(share, _sample(rows, tokenizer, self.window, self.highest))))
 
     def overlap(self, rows: Rows, tokenizer: Tokenizer | None) -> float | None:
-        """The share of their text that it holds. None if it finds none, but could have missed it."""
+        """The share of their text that it holds. None if it finds none, but may miss some."""
         shares = self.shares(rows, tokenizer)
         found = float(np.nan_to_num(shares).max())
         return found if found or (self.complete and not np.isnan(shares[0])) else None

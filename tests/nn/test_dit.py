@@ -37,6 +37,7 @@ def gradient(network):
     return jax.jit(jax.grad(lambda weights: loss(weights).total))(model.checkpoint.weights)
 
 
+@pytest.mark.slow
 def test_rematerialisation_and_bfloat16_keep_the_gradient():
     network = dataclasses.replace(SMALL, dropout=0.2)
     plain = gradient(network)

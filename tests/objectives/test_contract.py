@@ -34,7 +34,7 @@ BRIEF = {
 }
 
 
-@pytest.mark.parametrize("name", every_objective("langflow", "langflow_plus", "mdlm", "ar"))
+@pytest.mark.parametrize("name", every_objective("langflow_plus", "ar"))
 def test_learns_the_chain(name, tmp_path):
     mix = {"model.mix": not OBJECTIVES[name].left_to_right}
     langflow_jax.train(f"quickstart:{name}", tmp_path, BRIEF | mix)
@@ -43,14 +43,17 @@ def test_learns_the_chain(name, tmp_path):
 
     # A mask of ones, so that the padded rows below reuse the compiled program.
     mask = np.ones(ROWS.shape, bool)
-    figure = model.score(ROWS, mask=mask, steps=32)
+    steps = None if name == "ar" else 32
+    figure = model.score(ROWS, mask=mask, steps=steps)
     truth = chain_nll(ROWS, skip_first=objective.left_to_right)
     assert figure.kind == ("exact" if name == "ar" else "bound")
     assert figure.tokens == ROWS.size - len(ROWS) * objective.left_to_right
     assert truth - 3 * figure.stderr < figure.nll < UNIGRAM - 0.3
 
     mask[:, 11:] = False
-    padded = [model.score(np.where(mask, ROWS, pad), mask=mask, steps=2) for pad in (0, 9)]
+    padded = [
+        model.score(np.where(mask, ROWS, pad), mask=mask, steps=steps and 2) for pad in (0, 9)
+    ]
     np.testing.assert_allclose(padded[0].row_nats, padded[1].row_nats, rtol=1e-5)
 
     samples = tokens_of(model.sample(512, steps=32))

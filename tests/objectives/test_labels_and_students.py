@@ -39,7 +39,9 @@ def test_each_row_has_its_documents_label(labelled):
         open_corpus(DataConfig(str(labelled), label="author"))
 
 
-@pytest.mark.parametrize("name", ["langflow_plus", "duo", "ar"])
+@pytest.mark.parametrize(
+    "name", ["langflow_plus", *(pytest.param(x, marks=pytest.mark.slow) for x in ("duo", "ar"))]
+)
 def test_guidance_strengthens_the_class(name, labelled, tmp_path):
     data = {"data.path": str(labelled), "data.label": "kind", "data.length": 16, "train.steps": 300}
     langflow_jax.train(f"quickstart:{name}", tmp_path, QUIET | TINY | data)
@@ -63,7 +65,7 @@ def test_a_run_starts_from_a_published_checkpoint(name, tmp_path):
     settings |= {"train.init_from": str(REFERENCE / "mdlm_tiny"), "train.steps": 1}
     settings |= {"train.batch_size": 4, "model.width": 32, "model.heads": 4}
     settings |= {"model.condition_width": 16}
-    with pytest.raises(UserError, match=r"blocks\.\d+\..* is missing"):
+    with pytest.raises(UserError, match=r"has model\.blocks=2"):
         langflow_jax.train(f"text8:{name}", tmp_path / "run", settings)
     langflow_jax.train(f"text8:{name}", tmp_path / "run", settings | {"model.blocks": 2})
     ours = langflow_jax.load(tmp_path / "run").checkpoint.weights
@@ -71,6 +73,7 @@ def test_a_run_starts_from_a_published_checkpoint(name, tmp_path):
         np.testing.assert_allclose(ours[key], theirs[: len(ours[key])], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_student_beats_its_teacher_at_its_own_calls(tmp_path):
     settings = {"data.path": str(CHAIN / "train_rows.npy"), "train.batch_size": 16}
     settings |= {"train.steps": 300, "optimizer.rate": 1e-3, "optimizer.warmup_steps": 10}
@@ -85,6 +88,7 @@ def test_a_student_beats_its_teacher_at_its_own_calls(tmp_path):
         student.score(ours)
 
 
+@pytest.mark.slow
 def test_duos_teacher_copies_the_student_each_round(tmp_path):
     np.save(tmp_path / "rows.npy", np.random.default_rng(0).integers(11, size=(600, 8)))
     settings = QUIET | {"data.path": f"{tmp_path}/rows.npy", "train.batch_size": 4}

@@ -11,6 +11,7 @@ from training import on_two_hosts, runs
 from langflow_jax.training.workdir import Workdir
 
 
+@pytest.mark.slow
 def test_two_hosts_act_as_one(data, reference, finished, tmp_path):
     """One process trains to step 2, two go on to step 6, and one takes over again."""
     run = finished

@@ -36,17 +36,20 @@ def state_bytes(config, topology):
     return bytes_per_device(abstract_state(planned_blueprint(config), config.optimizer, mesh))
 
 
+@pytest.mark.slow
 def test_eight_devices_with_accumulation_give_the_figures_of_one(eight, reference):
     for got, expected in zip(eight["records"], runs.records(reference), strict=True):
         assert got == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_weights_travel_and_activations_do_not(eight):
     assert "all-gather" in eight["step"]["kinds"]
     assert eight["step"]["activations"] == []
     assert ["all-gather", [48, 1024, 768]] in eight["control"]["activations"]
 
 
+@pytest.mark.slow
 def test_the_state_falls_in_proportion_to_the_fsdp_axis(eight):
     def held(fsdp):
         return state_bytes(load_config("owt", {"model.blocks": 1, "mesh.fsdp": fsdp}), "v5e-8")
