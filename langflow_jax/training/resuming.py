@@ -30,14 +30,15 @@ class Settled:
     data_keys: list[str]
     """The settings of `data` that the user has chosen, which the source must therefore follow."""
     source: dict[str, Any]
-    """For `run.json`: the shipped config's `name`, what a user's own file has `stated`, and the
-    `folder` that relative paths start from."""
+    """For `run.json`: the shipped config's `name`, what a user's own file has `stated`, what was
+    last `overridden`, and the `folder` that relative paths start from."""
 
 
 def settle(file: ConfigFile, overrides: Mapping[str, Any], workdir: Workdir) -> Settled:
     """Refuses what can be refused before the data is opened."""
     record, bound = distributed.on_first(workdir.standing)
     source = {"name": file.name, "stated": file.stated, "folder": str(Path.cwd())}
+    source["overridden"] = {key: str(x) for key, x in overrides.items()}
     if record and (difference := _other_config(record, file)):
         require(not bound, workdir.another_run([difference]))
         log.warning("%s has no checkpoint, and starts again with this config.", workdir.path)
@@ -92,7 +93,11 @@ def _continued(
     new, named = settings.flatten(config.to_dict()), settings.flatten(file.values)
     if kept := [key for key in new if key not in overrides and new[key] != named[key]]:
         log.info("Keeping the run's %s.", ", ".join(f"{key}={new[key]}" for key in kept))
-    return config, [key for key in overrides if new[key] not in (old[key], "")]
+    # A command that has served the run before is never refused for an option that does nothing.
+    fresh = (
+        key for key, x in overrides.items() if earlier.get("overridden", {}).get(key) != str(x)
+    )
+    return config, [key for key in fresh if new[key] not in (old[key], "")]
 
 
 def _with_tokenizer_of(model: Workdir, config: Config) -> Config:

@@ -17,6 +17,7 @@ restarts.json    under a launcher: the starts since the latest checkpoint
 import functools
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -174,7 +175,7 @@ class Workdir:
             )
             mine, first = map(settings.flatten, (json.loads(json.dumps(record)), self.read()))
             differing = [key for key in mine if mine[key] != first.get(key)]
-            differing = [key for key in differing if not key.endswith(("init_from", ".folder"))]
+            differing = [key for key in differing if not re.match(r"source\.|.*init_from", key)]
             require(
                 not differing,
                 f"The hosts disagree on {', '.join(differing)}. Give them one config and corpus.",
