@@ -1,5 +1,6 @@
 """Reads a file's documents as a stream: plain text, FASTA, or a field of each record."""
 
+import codecs
 import csv
 import io
 import itertools
@@ -58,39 +59,42 @@ def text_of(record: Any, field: str, where: str) -> str:
         shown = f"a {type(text).__name__}" if nested else repr(text)
         remedy = "Nested fields are not read, so flatten it" if nested else "Fix or remove it"
         raise UserError(f"{where}: {field!r} holds {shown:.40}, not text. {remedy}.")
-    if undecoded(text) >= 0:
+    if not is_utf8(text):
         raise UserError(f"{where}: this is not UTF-8 text. Save it as UTF-8.")
     return text
 
 
-def undecoded(text: str) -> int:
-    """The place of the first byte that was not UTF-8, which is now a lone surrogate, or −1."""
+def is_utf8(text: str) -> bool:
+    """Bytes that could not be decoded arrive as lone surrogates, which cannot be encoded."""
     try:
-        if not text.isascii():
-            text.encode("utf-16")  # the quickest that refuses them
-    except UnicodeEncodeError as error:
-        return error.start
-    return -1
+        return text.isascii() or bool(text.encode("utf-16"))  # the quickest that refuses them
+    except UnicodeEncodeError:
+        return False
 
 
 def _blocks(path: epath.Path) -> Iterator[str]:
     """The text, in blocks that end with a line unless that is very long."""
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")(), translate=True)
+    line, ended, raw = 1, True, b"?"
     with opened(path) as file:
-        # Bad bytes are let through the decoder so that the error can name their line.
-        text, line, ended = io.TextIOWrapper(file, "utf-8", "surrogateescape"), 1, True
-        while block := text.read(PART_SIZE) + text.readline(PART_SIZE):
-            if bad := [at for at in (undecoded(block), block.find("\0")) if at >= 0]:
-                line += block.count("\n", 0, min(bad))
+        while raw:
+            bad = (raw := file.read(PART_SIZE) + file.readline(PART_SIZE)).find(b"\0")
+            try:
+                block = decoder.decode(raw, final=not raw)
+            except UnicodeDecodeError as error:
+                bad = error.start
+            if bad >= 0:
+                line += len(raw[: bad + 1].splitlines()[1:])
                 raise UserError(
                     f"{path}, line {line}: this is not UTF-8 text, or has a stray NUL byte. Save "
                     "the file as UTF-8, name its format with data.format, or leave it out."
                 )
-            # Files that were joined end to end have byte-order marks past the first line.
-            if "\ufeff" in block:
-                block = (block.removeprefix("\ufeff") if ended else block).replace("\n\ufeff", "\n")
+            if "\ufeff" in block:  # Files that were joined have byte-order marks on later lines.
+                block = block.removeprefix("\ufeff" * ended).replace("\n\ufeff", "\n")
             if block:
                 yield block
-            line, ended = line + block.count("\n"), block.endswith("\n")
+                line += block.count("\n")
+                ended = block.endswith("\n")
 
 
 def lines(path: epath.Path) -> Iterator[str]:
@@ -170,7 +174,9 @@ def _json(path: epath.Path, key: str) -> Records:
                 text, at = text[at:] + more, 0
                 continue
             yield {key: record} if array and isinstance(record, str) else record, where
-            line, at, array = line + text.count("\n", at, end), end, array or ""
+            if text.find("\n", at, end) >= 0:  # which is far quicker than counting
+                line += text.count("\n", at, end)
+            at, array = end, array or ""
 
 
 def _csv(path: epath.Path, kind: str, key: str) -> Records:

@@ -107,13 +107,15 @@ class Rule(NamedTuple):
 
     def end(self, text: str, start: int) -> int:
         """Of the stretch that starts there. It may lie past the end of the text."""
-        first, most, spacing = start + self.least, start + 4 * self.least, self.least // 4
+        first, spacing = start + (least := self.least), least // 4
+        most = start + 4 * least
         for mark in "\n.":
             if (previous := text.rfind(mark, start, first)) < 0:
                 continue
             while (at := text.find(mark, previous + 1, most)) >= 0:
                 # The odds follow the line's length, so that short lines make no shorter stretches.
-                ends = zlib.crc32(text[at - 16 : at].encode()) % spacing < at - previous
+                size = at - previous
+                ends = size >= spacing or zlib.crc32(text[at - 16 : at].encode()) % spacing < size
                 if ends and (mark == "\n" or text[at + 1 : at + 2] == " "):
                     return at + 1
                 previous = at
@@ -133,10 +135,10 @@ class Rule(NamedTuple):
                 continue
             phase = text_hash(text[: self.least]) / 2**64 if phase is None else phase
             side = self.side(phase)
-            while last or len(text) - start > 4 * self.least:
-                if (end := self.end(text, start)) >= len(text):
-                    break
-                if self.side(phase := self.advance(phase, text, end)) != side:
+            # A stretch may end up to 4·least on, so the text after this waits for the next part.
+            safe = len(text) if last else len(text) - 4 * self.least - 1
+            while start < safe and (end := self.end(text, start)) < len(text):
+                if ((phase := self.advance(phase, text, end)) < self.share) != (side == HELDOUT):
                     yield Passage(side, text[begun:end], True)
                     side, begun = self.side(phase), end
                 start = end

@@ -8,7 +8,7 @@ from jaxtyping import Int
 
 from langflow_jax import limits
 from langflow_jax.data import Tokenizer
-from langflow_jax.data.readers import undecoded
+from langflow_jax.data.readers import is_utf8
 from langflow_jax.errors import UserError, require
 from langflow_jax.objectives.blueprint import Blueprint
 
@@ -27,7 +27,7 @@ def needed(tokenizer: Tokenizer | None) -> Tokenizer:
 
 def _encode(text: str, tokenizer: Tokenizer) -> Row:
     """Refuses text that the model would not see."""
-    require(undecoded(text) < 0, "The text is not UTF-8. Check the terminal's or file's encoding.")
+    require(is_utf8(text), "The text is not UTF-8. Check the terminal's or file's encoding.")
     (ids,) = tokenizer.encode([text])
     if count := tokenizer.is_unknown(ids).sum():
         letters = list(dict.fromkeys(text))
