@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import hashlib
 import itertools
 import logging
 import os
@@ -130,9 +131,8 @@ def _write(
         tokenizer = _trained_tokenizer(folder, text, tokenizer)
     tokenizer.save(folder)
     dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
-    counts = _tokenise(folder, text, tokenizer, separator, dtype, workers)
+    counts, checksums = _tokenise(folder, text, tokenizer, separator, dtype, workers)
     _check(text, tokenizer, counts)
-    files = [folder / name for split in counts for name in file_names(split)]
     # Tokens are dropped only when the stream is cut into rows, which report how many.
     splits = {s: {"name": text.splits[s], **counts[s], "dropped_tokens": 0} for s in counts}
     manifest = {
@@ -145,8 +145,8 @@ def _write(
         "dtype": dtype,
         "splits": {s: splits[s] | {"name": name} for s, name in split_names(splits).items()},
         "files": {
-            file.name: {"bytes": file.stat().length, "sha256": storage.checksum(file)}
-            for file in files
+            name: {"bytes": (folder / name).stat().length, "sha256": checksum}
+            for name, checksum in checksums.items()
         },
     }
     storage.write_json(folder / MANIFEST, manifest)
@@ -188,8 +188,8 @@ def _check(text: Text, tokenizer: Tokenizer, counts: dict[str, dict[str, int]]) 
 
 def _tokenise(
     folder: epath.Path, text: Text, tokenizer: Tokenizer, separator: bool, dtype: str, workers: int
-) -> dict[str, dict[str, int]]:
-    """Appends to the splits' files from where the last attempt got to, and returns their counts."""
+) -> tuple[dict[str, dict[str, int]], dict[str, str]]:
+    """Appends to the files from where the last attempt got to. Returns counts and checksums."""
     fresh = {"passages": 0, "counts": {s: dict.fromkeys(_COUNTS, 0) for s in text.splits}}
     progress: dict[str, Any] = fresh | text.about | storage.read_json(folder / PROGRESS)
     counts = progress["counts"]
@@ -216,7 +216,7 @@ def _tokenise(
         for writer in writers.values():
             writer.sync()
             writer.check()
-    return counts
+    return counts, {name: x for each in writers.values() for name, x in each.checksums().items()}
 
 
 Batch = list[tuple[Passage, bool]]
@@ -303,18 +303,28 @@ class _Writer:
         tokens, ends = file_names(split)
         self.tokens = reopen(folder / tokens, counts["tokens"] * self.dtype.itemsize)
         self.ends = reopen(folder / ends, counts["documents"] * 2 * np.dtype(ENDS_DTYPE).itemsize)
-        # Tokens are written while the next are read. The thread ends before the files close.
+        with (folder / tokens).open("rb") as kept:
+            self.digest = hashlib.file_digest(kept, "sha256")
+        # Tokens are written and hashed while the next are read.
         self.thread = stack.enter_context(ThreadPoolExecutor(1))
         self.written: Future = self.thread.submit(int)
 
     def append(self, piece: _Piece) -> None:
         ends = piece.ends + [self.counts["tokens"], self.counts["text_bytes"]]  # noqa: RUF005
         self.written.result()
-        self.written = self.thread.submit(self.tokens.write, piece.tokens.data)
+        self.written = self.thread.submit(self._write, piece.tokens)
         self.ends.write(ends.astype(ENDS_DTYPE).tobytes())
         added = len(piece.tokens), len(ends), piece.text_bytes, piece.unknown_tokens
         for name, count in zip(_COUNTS, added, strict=True):
             self.counts[name] += count
+
+    def _write(self, tokens: Ids) -> None:
+        self.tokens.write(tokens.data)
+        self.digest.update(tokens.data)
+
+    def checksums(self) -> dict[str, str]:
+        tokens, ends = Path(self.tokens.name), Path(self.ends.name)
+        return {tokens.name: self.digest.hexdigest(), ends.name: storage.checksum(ends)}
 
     def sync(self) -> None:
         self.written.result()
