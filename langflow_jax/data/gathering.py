@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from etils import epath
 
@@ -12,7 +13,7 @@ from langflow_jax.data.config import DataConfig
 from langflow_jax.data.readers import Part
 from langflow_jax.data.recipes import find_recipe, recipe_text
 from langflow_jax.data.sources import Source
-from langflow_jax.data.splitting import HELDOUT, TRAIN, Text, all_to, hold_out
+from langflow_jax.data.splitting import HELDOUT, TRAIN, Passage, Text, all_to, hold_out
 from langflow_jax.errors import require
 
 LISTED_FILES = 1000
@@ -31,58 +32,60 @@ def gather(
         text = recipe_text(recipe, splits, config.revision)
         return dataclasses.replace(text, about={"revision": config.revision}), set()
 
-    held, without, name = [], [], config.heldout_path
-    if name and training:
-        held = [sources.open_source(name, config, "validation")]
-        without = list(held[0].paths()) if sources.is_files(name) and held[0].paths else []
-    split = "train" if training else "test"
-    main = [sources.open_source(x, config, split, without) for x in inputs]
+    main, held, heldout_name = _open(inputs, config, training)
     follows = {key for source in main + held for key in source.follows} - {"label"}
-    if training and not held:
-        folders = (x for x, source in zip(inputs, main, strict=True) if source.split)
-        held = [sources.open_source(folder, config, "validation") for folder in folders]
-        name = ", ".join(dict.fromkeys(source.split for source in held))
     if label is not None:
         main, held = ([labels.only(x, config, label) for x in each] for each in (main, held))
         follows.add("label")
-    if training:
-        follows |= {"heldout_path"} if held else {"heldout_path", "heldout_share"}
+    identity: list = [[source.identity for source in each] for each in (main, held)]
+    if not training:
+        names = {HELDOUT: ", ".join(dict.fromkeys(source.split or "all" for source in main))}
+    elif held:
+        names, identity = {TRAIN: "train", HELDOUT: heldout_name}, [identity, heldout_name]
+        follows.add("heldout_path")
+    else:
+        names = {TRAIN: "train", HELDOUT: f"held-out {100 * config.heldout_share:g}%"}
+        identity += [] if config.revision == 1 else [config.revision]
+        follows |= {"heldout_path", "heldout_share"}
 
-    identity = [source.identity for source in main], [source.identity for source in held]
+    def read() -> Iterator[Passage]:
+        if not training:
+            return all_to(HELDOUT, _parts(main))
+        if held:
+            return itertools.chain(all_to(TRAIN, _parts(main)), all_to(HELDOUT, _parts(held)))
+        rule = revision_1.hold_out if config.revision == 1 else hold_out
+        return rule(_parts(main), config.heldout_share)
+
     protocol = {"data": ", ".join(inputs), "detokeniser": "none"}
-    reading = {key: getattr(config, key) for key in ("field", "document", "delimiter")}
-    if config.unit == "line" or config.delimiter:
-        reading["document"] = config.unit
-    local = (
-        source for source in main + held if source.paths and all(map(sources.is_files, inputs))
-    )
-    files = [str(file) for source in local for file in source.paths()]  # type: ignore[misc]
-    about = {
+    return Text(identity, protocol, names, read, _about(main + held, config, follows)), follows
+
+
+def _open(
+    inputs: Sequence[str], config: DataConfig, training: bool
+) -> tuple[list[Source], list[Source], str]:
+    """The inputs, and the sources that the user or a folder has set apart, with their name."""
+    if not training:
+        return [sources.open_source(name, config, "test") for name in inputs], [], ""
+    if config.heldout_path:
+        held = sources.open_source(config.heldout_path, config, "validation")
+        main = [sources.open_source(name, config, "train", held.files) for name in inputs]
+        return main, [held], config.heldout_path
+    main = [sources.open_source(name, config) for name in inputs]
+    folders = (name for name, source in zip(inputs, main, strict=True) if source.split)
+    named = [sources.open_source(folder, config, "validation") for folder in folders]
+    return main, named, ", ".join(dict.fromkeys(source.split for source in named))
+
+
+def _about(opened: list[Source], config: DataConfig, follows: set[str]) -> dict[str, Any]:
+    # `auto` is recorded only where nobody has said what the documents are.
+    document = config.unit if config.unit == "line" or config.delimiter else config.document
+    reading = {"field": config.field, "document": document, "delimiter": config.delimiter}
+    files = [str(file) for source in opened for file in source.files]
+    return {
         "revision": config.revision,
         "reading": {key: value for key, value in reading.items() if key in follows},
         "inputs": {"count": len(files), "files": files[:LISTED_FILES]},
     }
-    if not training:
-        names = {HELDOUT: ", ".join(dict.fromkeys(source.split or "all" for source in main))}
-        return Text(
-            identity, protocol, names, lambda: all_to(HELDOUT, _parts(main)), about
-        ), follows
-    if held:
-
-        def both() -> Iterator:
-            return itertools.chain(all_to(TRAIN, _parts(main)), all_to(HELDOUT, _parts(held)))
-
-        return Text(
-            [identity, name], protocol, {TRAIN: "train", HELDOUT: name}, both, about
-        ), follows
-
-    def dealt() -> Iterator:
-        rule = revision_1.hold_out if config.revision == 1 else hold_out
-        return rule(_parts(main), config.heldout_share)
-
-    names = {TRAIN: "train", HELDOUT: f"held-out {100 * config.heldout_share:g}%"}
-    rule = [] if config.revision == 1 else [config.revision]
-    return Text([*identity, *rule], protocol, names, dealt, about), follows
 
 
 def _parts(chosen: Iterable[Source]) -> Iterator[Part]:

@@ -36,6 +36,8 @@ class Source:
     """The settings that say how it is read."""
     split: str = ""
     """Which of a folder's named splits this is, if it has any."""
+    files: Sequence[epath.Path] = ()
+    """Those of `paths` that the user has named, and that need no download."""
 
 
 def open_source(
@@ -54,7 +56,7 @@ def open_source(
         identity, names, paths = hub.find_split(match[2], match[3] or split)
         return _from_paths(identity, paths, format_of(names[0], config), config)
     files, split = choose_files(name, config, split, without)
-    return dataclasses.replace(from_files(files, config), split=split)
+    return dataclasses.replace(from_files(files, config), split=split, files=files)
 
 
 def choose_files(

@@ -5,8 +5,7 @@ import functools
 import numpy as np
 
 from langflow_jax.data import Corpus, Sketch, open_corpus
-from langflow_jax.data.recipes import find_recipe
-from langflow_jax.data.sources import is_files
+from langflow_jax.data.gathering import is_local
 from langflow_jax.errors import UserError, require
 from langflow_jax.training.workdir import Workdir
 
@@ -57,12 +56,11 @@ def _recalled(source: Workdir) -> Sketch | None:
     if not source.is_run():
         return None
     data = source.config().data
-    if (saved := source.read_sketch()) or find_recipe(data.path):
+    at_hand = is_local(data.path) or data.path == "python-docs"
+    if (saved := source.read_sketch()) or not at_hand:
         return saved
     try:
-        corpus = (
-            open_corpus(data, asked=()) if is_files(data.path) or ":" not in data.path else None
-        )
+        corpus = open_corpus(data, asked=())
     except UserError:
         return None
-    return _sketch(corpus) if corpus and corpus.fingerprint == source.read()["corpus"] else None
+    return _sketch(corpus) if corpus.fingerprint == source.read()["corpus"] else None
