@@ -111,24 +111,12 @@ def split(rows: Rows, config: DataConfig) -> tuple[Rows, Rows]:
     if rows.protocol["packing"] == "unwrapped":
         return _split_stream(rows, _map(config.path, config), share)
     if config.revision == 1:
-        sides = revision_1.split_rows(rows, share)
-        marks: list = [[int(side[0]), len(side)] for side in sides]
-    else:
-        held = _low(_row_hashes(rows), share)
-        sides, marks = (np.flatnonzero(~held), np.flatnonzero(held)), [[x, share] for x in "th"]
-    labels = "train", share_label(len(sides[1]) / len(rows))
-
-    def subset(chosen: Indices, mark: list, label: str) -> Rows:
-        return dataclasses.replace(
-            rows,
-            count=len(chosen),
-            take=lambda indices: rows.take(chosen[indices]),
-            fingerprint=storage.digest([rows.fingerprint, *mark]),
-            protocol=rows.protocol | {"split": label},
-        )
-
-    train, heldout = map(subset, sides, marks, labels)
-    return train, heldout
+        return revision_1.split_rows(rows, share)
+    held = _low(_row_hashes(rows), share)
+    return (
+        rows.subset(np.flatnonzero(~held), ["t", share], "train"),
+        rows.subset(np.flatnonzero(held), ["h", share], share_label(held.mean())),
+    )
 
 
 def _row_hashes(rows: Rows) -> UInt64[np.ndarray, " rows"]:

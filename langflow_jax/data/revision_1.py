@@ -6,13 +6,16 @@ They depend on the corpus's size and order, so new runs use those of `splitting`
 import bisect
 import hashlib
 import itertools
+import logging
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from langflow_jax.data.readers import Part
-from langflow_jax.data.rows import Indices, Rows, chunks
+from langflow_jax.data.rows import Indices, Rows, Tokens, chunks
 from langflow_jax.data.splitting import HELDOUT, PASSAGE_SIZE, TRAIN, Passage, cut, text_hash
+
+log = logging.getLogger(__name__)
 
 LOOKAHEAD = 1 << 24
 """Characters read ahead, to learn whether a corpus is small."""
@@ -55,13 +58,34 @@ def _threshold(texts: list[str], share: float, whole: bool) -> int:
     return min(max(int(highest), ranked[0][0]) + 1, ranked[-1][0])
 
 
-def split_rows(rows: Rows, share: float) -> tuple[Indices, Indices]:
-    """The first rows, and those of the last that are not among them, unless all are."""
+def split_rows(rows: Rows, share: float) -> tuple[Rows, Rows]:
+    """Holds out the last rows, apart from those that also stand among the earlier ones."""
+    name = rows.protocol["data"]
     boundary = len(rows) - min(max(round(share * len(rows)), 1), len(rows) - 1)
     earlier, later = np.arange(boundary), np.arange(boundary, len(rows))
-    each = (row for c in chunks(len(rows), rows.length) for row in rows.read(np.r_[c])[0])
-    hashes = np.frombuffer(
-        b"".join(hashlib.sha256(row.tobytes()).digest()[:8] for row in each), "u8"
+    hashes = np.concatenate(
+        [_hashes(rows.read(np.r_[c])[0]) for c in chunks(len(rows), rows.length)]
     )
     repeated = np.isin(hashes[later], hashes[earlier])
-    return earlier, later if repeated.all() else later[~repeated]
+    split = f"last {len(later)} rows"
+    if repeated.all():
+        # A toy distribution can have fewer outcomes than the file has rows.
+        log.warning(f"Each of the {split} of {name}, which are held out, is a training row too.")
+        split += ", all also in training"
+    elif repeated.any():
+        log.warning(
+            f"{repeated.sum()} of the {split} of {name} repeat training rows and are unused. If "
+            "common rows are meant to recur, name a held-out file with data.heldout_path."
+        )
+        split += f", less {repeated.sum()} also in training"
+        later = later[~repeated]
+    return _subset(rows, earlier, f"first {boundary} rows"), _subset(rows, later, split)
+
+
+def _hashes(tokens: Tokens) -> np.ndarray:
+    digests = (hashlib.sha256(row.tobytes()).digest()[:8] for row in tokens)
+    return np.frombuffer(b"".join(digests), np.uint64)
+
+
+def _subset(rows: Rows, chosen: Indices, split: str) -> Rows:
+    return rows.subset(chosen, [int(chosen[0]), len(chosen)], split)

@@ -52,6 +52,16 @@ class Rows:
             heartbeat.beat()
             yield self.read(np.r_[chunk] if order is None else order[chunk])
 
+    def subset(self, chosen: Indices, mark: list, split: str) -> "Rows":
+        """`mark` is JSON that tells this choice of rows from any other."""
+        return dataclasses.replace(
+            self,
+            count=len(chosen),
+            take=lambda indices: self.take(chosen[indices]),
+            fingerprint=storage.digest([self.fingerprint, *mark]),
+            protocol=self.protocol | {"split": split},
+        )
+
     def checksum(self) -> str:
         content = hashlib.sha256()
         for batch in self.batches():

@@ -26,6 +26,25 @@ from langflow_jax.errors import UserError
 FORMAT_1 = Path(__file__).parent / "format_1"
 
 
+@pytest.mark.parametrize("lookahead", [1 << 24, 500], ids=["small", "large"])
+def test_every_document_is_in_exactly_one_split(write, lines, documents_of, monkeypatch, lookahead):
+    monkeypatch.setattr(splitting, "LOOKAHEAD", lookahead)
+    prepared = prepare([write("a.txt", lines * 2)], DataConfig(heldout_share=0.2, document="line"))
+    train, heldout = (documents_of(prepared, split) for split in ("train", "heldout"))
+    assert set(train).isdisjoint(heldout)
+    assert sorted(train + heldout) == sorted(lines * 2)
+    assert train == [line for line in lines * 2 if line in set(train)]
+    assert len(heldout) / 800 == pytest.approx(0.2, abs=0.05)
+
+
+def test_one_long_line_is_split_in_passages(write, lines, documents_of):
+    text = " ".join(lines)
+    prepared = prepare([write("a.txt", [text])], DataConfig())
+    train, heldout = (documents_of(prepared, split) for split in ("train", "heldout"))
+    assert "".join(sorted(train + heldout, key=text.index)) == text
+    assert 0.04 < sum(map(len, heldout)) / len(text) < 0.08
+
+
 def test_a_named_heldout_file_is_left_out_of_training(write, lines, tmp_path, documents_of):
     write("all/most.jsonl", lines[:300])
     config = DataConfig(heldout_path=write("all/rest.jsonl", lines[300:]))

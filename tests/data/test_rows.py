@@ -58,6 +58,30 @@ def test_altered_rows_do_not_pass_under_the_old_identity(write, lines, tmp_path,
         load_rows(tmp_path)
 
 
+def test_in_revision_1_npy_rows_set_length_and_vocabulary(tmp_path, tokens_of):
+    array = np.arange(500).reshape(100, 5)
+    array[97] = array[3]
+    np.save(path := str(tmp_path / "rows.npy"), array)
+    corpus = open_corpus(DataConfig(path=path, revision=1))
+    assert (corpus.length, corpus.vocab_size, corpus.tokenizer) == (5, 500, None)
+    np.testing.assert_array_equal(tokens_of(corpus.train), array[:95])
+    np.testing.assert_array_equal(tokens_of(corpus.heldout), array[[95, 96, 98, 99]])
+    np.testing.assert_array_equal(tokens_of(open_evaluation(path, None, 64, 500)), array)
+    assert open_corpus(DataConfig(path=path, vocab_size=600)).vocab_size == 600
+    np.save(other := str(tmp_path / "other.npy"), np.asfortranarray(array, ">u2"))
+    assert open_corpus(DataConfig(path=other, revision=1)).fingerprint == corpus.fingerprint
+    assert len(open_corpus(DataConfig(path=path, heldout_path=other)).train) == 100
+
+
+def test_in_revision_1_rows_that_all_repeat_are_held_out_with_a_warning(tmp_path, caplog):
+    np.save(path := str(tmp_path / "rows.npy"), np.ones((40, 4), int))
+    assert (
+        "also in training"
+        in open_corpus(DataConfig(path=path, revision=1)).heldout.protocol["split"]
+    )
+    assert "training row too" in caplog.text
+
+
 @pytest.mark.parametrize("mask", [[[1, 0, 1]], [[0, 0, 0]], [[1, 1]], [[2, 1, 1]]])
 def test_bad_masks(mask):
     with pytest.raises(UserError, match=r"mask|padding"):

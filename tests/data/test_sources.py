@@ -217,6 +217,30 @@ def test_bad_files(write, name, content, message):
         open_corpus(DataConfig(path=write(name, content)))
 
 
+@pytest.mark.parametrize("ascii_only", [True, False])
+def test_a_json_line_too_long_to_parse_at_once(write, monkeypatch, ascii_only):
+    monkeypatch.setattr(readers, "PART_SIZE", 100)
+    escapes = "".join(random.Random(0).choices('ab "\\\né🙂“u', k=30_000))
+    texts = [escapes, "short", "é🙂" * 400_000, "tail"]
+    records = [{"meta": {"text": "x" * 500}, "text": text} for text in texts]
+    path = write(
+        "a.jsonl", "\n".join(json.dumps(r, ensure_ascii=ascii_only) for r in records).encode()
+    )
+    assert read(path) == texts
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"the same line\n" * 99, "too little distinct text"),
+        (b"one\ntwo\nthree\n", "too few for one row of 64"),
+    ],
+)
+def test_too_few_lines(write, content, message):
+    with pytest.raises(UserError, match=message):
+        open_corpus(DataConfig(path=write("a.txt", content), document="line"))
+
+
 def test_a_record_keeps_its_control_characters(write):
     texts = ["a\0b\r\nc\u2028d ", "e"]
     assert read(write("a.jsonl", texts)) == read(write("a.parquet", texts)) == texts

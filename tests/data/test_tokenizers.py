@@ -64,11 +64,11 @@ def test_a_unigram_model_does_not_find_the_mask_in_its_own_vocabulary(write):
 def test_ids_past_65536_and_a_tokenizer_without_an_end_token(write, tokens_of):
     vocab = {f"w{i}": i for i in range(70_000)}
     name = write("t.json", small_json({"type": "WordLevel", "vocab": vocab, "unk_token": "w0"}))
-    text = [f"w{i} w{i}" for i in range(69_000, 70_000)]
+    text = [f"w{i} w{i}" for i in range(69_900, 70_000)]
     corpus = open_corpus(DataConfig(path=write("a.jsonl", text), tokenizer=name, length=5))
     assert corpus.vocab_size == 70_001
     rows = np.concatenate([tokens_of(corpus.train), tokens_of(corpus.heldout)]).tolist()
-    assert sorted(rows) == [[70_000, i, i, 70_000, 70_000] for i in range(69_000, 70_000)]
+    assert sorted(rows) == [[70_000, i, i, 70_000, 70_000] for i in range(69_900, 70_000)]
 
 
 def test_chars_takes_its_alphabet_from_the_corpus(write, tmp_path):

@@ -138,7 +138,7 @@ def test_counting_leaves_nothing_behind_a_refusal(tmp_path, workdir):
     (tmp_path / "empty").mkdir()
     (tmp_path / "file").touch()
     with (
-        pytest.raises(UserError, match=r"Refused|is a file"),
+        pytest.raises(UserError, match="is a file" if workdir == "file" else "Refused"),
         restarts.counted(str(tmp_path / workdir)),
     ):
         raise UserError("Refused.")

@@ -201,9 +201,9 @@ def test_rows_that_recur_by_chance_are_no_leak(tmp_path):
 def test_a_run_knows_what_its_starting_weights_were_trained_on(data, finished, tmp_path, sketched):
     if not sketched:
         (finished / "trained_on.npz").unlink()
-    other = runs.write_rows(tmp_path / "other.npy", seed=1)
+    other = runs.write_rows(tmp_path / "other.npy", seed=1, count=400)
     runs.train(tmp_path / "new", other, train__init_from=str(finished), train__steps=2)
     model, old = api.load(tmp_path / "new"), api.load(finished)
     overlap = model.checkpoint.trained_on().overlap
     assert overlap(model.rows(data), None) == pytest.approx(1 - len(old.rows()) / 72)
-    assert overlap(old.rows(), None) == 0
+    assert overlap(old.rows(), None) == overlap(model.rows(), None) == 0
