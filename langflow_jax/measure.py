@@ -173,7 +173,6 @@ class _Evaluation:
     def __init__(self, request: Request) -> None:
         self.request, self.sources = request, list(expand(request.data))
         self.steps: Sequence[Any] = request.step or [None]
-        self.skipped: list[int] = []
         self.unsuited: collections.Counter[str] = collections.Counter()
         if request.step:
             workdir = Workdir(request.checkpoint or "")
@@ -198,6 +197,7 @@ class _Evaluation:
 
     def _models(self) -> Iterator[api.Model]:
         """A run that is still training may prune a checkpoint before its turn comes."""
+        loaded = False
         for step in self.steps:
             try:
                 with distributed.together():
@@ -207,10 +207,10 @@ class _Evaluation:
                 if "all" not in self.request.step or step in distributed.on_first(workdir.steps):
                     raise
                 log.warning("Skipping step %d, whose checkpoint the run has since removed.", step)
-                self.skipped.append(step)
             else:
+                loaded = True
                 yield model
-        require(self.skipped != self.steps, "The run has removed all of those checkpoints. Retry.")
+        require(loaded, "The run has removed all of those checkpoints. Retry.")
 
     def _open(self, read: Callable[..., Opened]) -> Opened:
         """Reads one source. An option need not suit it, provided that it suits another."""

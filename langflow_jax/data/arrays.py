@@ -10,12 +10,11 @@ from jaxtyping import Bool, Int, UInt64
 
 from langflow_jax import heartbeat, storage
 from langflow_jax.data import listing, revision_1
-from langflow_jax.data.config import DataConfig
-from langflow_jax.data.formats import ARRAYS, format_of
+from langflow_jax.data.config import ARRAYS, DataConfig
+from langflow_jax.data.formats import format_of
 from langflow_jax.data.overlap import span_hashes, window_hashes
-from langflow_jax.data.recipes import find_recipe
+from langflow_jax.data.recipes import names_files
 from langflow_jax.data.rows import Batch, Indices, Rows, map_array, rows_from_array, share_label
-from langflow_jax.data.sources import is_files
 from langflow_jax.data.tokenizer import Ids
 from langflow_jax.errors import UserError, require
 
@@ -29,7 +28,7 @@ _LLM_C = (20240520, 20240801)
 
 def find_arrays(source: str, config: DataConfig) -> dict[str, str]:
     """Each split's file: an array is `all`, and a folder may have `train.bin` and `val.bin`."""
-    if find_recipe(source) or not is_files(source):
+    if not names_files(source):
         return {}
     if not (path := storage.as_path(source)).is_dir():
         return {"all": source} if format_of(source, config) in ARRAYS else {}

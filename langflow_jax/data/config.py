@@ -9,12 +9,13 @@ DOCUMENTS = ("auto", "file", "paragraph", "line")
 PACKINGS = ("wrapped", "unwrapped", "padded")
 REVISION = 2
 
+ARRAYS = ("npy", "uint8", "uint16", "uint32")
 FORMATS = {
     "text": ("document", "delimiter"),
     **dict.fromkeys(("json", "jsonl", "csv", "tsv", "raw_tsv"), ("field", "label")),
     **dict.fromkeys(("parquet", "arrow"), ("field", "label")),
     "fasta": (),
-    **dict.fromkeys(("npy", "uint8", "uint16", "uint32"), ("vocab_size",)),
+    **dict.fromkeys(ARRAYS, ("vocab_size",)),
 }
 """The settings that each format follows."""
 READING = ("field", "document", "delimiter", "separator", "packing")

@@ -10,12 +10,12 @@ from typing import Any
 from etils import epath
 
 from langflow_jax import limits, storage
-from langflow_jax.data import arrays, labels, sources
+from langflow_jax.data import arrays, labels
 from langflow_jax.data.config import READING, DataConfig
-from langflow_jax.data.gathering import gather
+from langflow_jax.data.gathering import gather, gather_classes
 from langflow_jax.data.preparation import begun_job, write_corpus
 from langflow_jax.data.prepared import Prepared, is_prepared
-from langflow_jax.data.recipes import find_recipe, scored_with_separator
+from langflow_jax.data.recipes import find_recipe, names_files, scored_with_separator
 from langflow_jax.data.rows import Rows
 from langflow_jax.data.splitting import HELDOUT, TRAIN
 from langflow_jax.data.tokenizer import Tokenizer
@@ -184,7 +184,7 @@ def _only(
 
 
 def _prepared(source: str) -> Prepared | None:
-    if find_recipe(source) or not sources.is_files(source):
+    if not names_files(source):
         return None
     return Prepared(folder) if is_prepared(folder := storage.as_path(source)) else None
 
@@ -207,16 +207,15 @@ def _require_as_prepared(prepared: Prepared, config: DataConfig, asked: Collecti
 
 def _labelled_corpus(config: DataConfig, before_reading: Notice, asked: Collection[str]) -> Corpus:
     """Each class is prepared by itself, with its own held-out share."""
-    classes = labels.classes(sources.open_source(config.path, config), config)
-    texts = {name: gather([config.path], config, training=True, label=name) for name in classes}
-    _only(asked, _OF_TEXT | texts[classes[0]][1], "data.label", config)
-    before_reading(tuple(classes))
+    texts, follows = gather_classes(config)
+    _only(asked, _OF_TEXT | follows, "data.label", config)
+    before_reading(tuple(texts))
     if comes_from_corpus(config.tokenizer):
         tokenizer = prepare([config.path], config, asked=()).tokenizer
     else:
         tokenizer = get_tokenizer(config.tokenizer)
     splits = []
-    for name, (text, _) in texts.items():
+    for name, text in texts.items():
         try:
             prepared = write_corpus(text, tokenizer, config.separator)
             splits.append(
@@ -225,7 +224,7 @@ def _labelled_corpus(config: DataConfig, before_reading: Notice, asked: Collecti
         except UserError as error:
             raise UserError(f"In the class {name!r}: {error}") from error
     train, heldout = labels.joined_splits(splits)
-    return _corpus(train, heldout, prepared, config, classes)
+    return _corpus(train, heldout, prepared, config, texts)
 
 
 def _array_corpus(files: dict[str, str], config: DataConfig, asked: Collection[str]) -> Corpus:

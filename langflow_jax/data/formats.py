@@ -31,7 +31,6 @@ _SUFFIXES = {
 _FORMATS = {suffix: name for name, each in _SUFFIXES.items() for suffix in each.split()}
 _RELEASED = (".json", ".jsonl", ".ndjson", ".parquet", ".npy")
 _HEADER = r'"?[A-Za-z_]*"?(,"?[A-Za-z_]\w*"?)+\n.*,'
-ARRAYS = ("npy", "uint8", "uint16", "uint32")
 
 
 def format_of(path: epath.PathLike, config: DataConfig = DataConfig()) -> str:  # noqa: B008
@@ -84,6 +83,19 @@ def _only_member(archive: zipfile.ZipFile, path: epath.Path) -> IO[bytes]:
 
 def require_prose(block: str, first: bool, path: epath.Path, config: DataConfig) -> None:
     """Refuses a file that would be read as plain text, but has the signs of something else."""
+    found = _other_format(block[: 1 << 16], config) if first else None
+    if not (found or config.delimiter or config.spelt) and "<|endoftext|>" in block:
+        found = "several documents", "delimiter='<|endoftext|>'"
+    if found:
+        what, setting = found
+        raise UserError(
+            f"{path} looks like {what}. To read it so, set data.{setting} (--{setting}). "
+            "To take it as the plain text that it is, set data.format=text (--format=text)."
+        )
+
+
+def _other_format(start: str, config: DataConfig) -> tuple[str, str] | None:
+    """What a file with this start looks like, and the setting that would read it."""
     column = rf'(?i:"?{re.escape(config.field)}"?)'
     signs = {
         r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*("[^"\n]*"|\d+)\s*,': ("JSON", "format=json"),
@@ -91,11 +103,4 @@ def require_prose(block: str, first: bool, path: epath.Path, config: DataConfig)
         rf"{column}\t|.*\t{column}[\t\n]|{_HEADER.replace(',', chr(9))}": ("a table", "format=tsv"),
         rf"{column}[,;]\S|.*[,;]{column}[,;\n]|{_HEADER}": ("a table", "format=csv"),
     }
-    found = [x for sign, x in signs.items() if first and re.match(sign, block[: 1 << 16])]
-    if not (config.delimiter or config.spelt) and "<|endoftext|>" in block:
-        found.append(("several documents", "delimiter='<|endoftext|>'"))
-    for what, setting in found:
-        raise UserError(
-            f"{path} looks like {what}. To read it so, set data.{setting} (--{setting}). "
-            "To take it as the plain text that it is, set data.format=text (--format=text)."
-        )
+    return next((found for sign, found in signs.items() if re.match(sign, start)), None)

@@ -1,6 +1,5 @@
 """Gathers the sources of one corpus, and says which text goes to which split."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from langflow_jax import storage
 from langflow_jax.data import labels, listing, revision_1, sources
 from langflow_jax.data.config import DataConfig
 from langflow_jax.data.readers import Part
-from langflow_jax.data.recipes import find_recipe, recipe_text
+from langflow_jax.data.recipes import find_recipe, names_files, recipe_text
 from langflow_jax.data.sources import Source
 from langflow_jax.data.splitting import HELDOUT, TRAIN, Passage, Text, all_to, hold_out
 from langflow_jax.errors import require
@@ -19,24 +18,34 @@ from langflow_jax.errors import require
 LISTED_FILES = 1000
 
 
-def gather(
-    inputs: Sequence[str], config: DataConfig, training: bool, label: str | None = None
-) -> tuple[Text, set[str]]:
-    """The text to train on and hold out, or only to score, and the settings that it follows.
-
-    With a `label`, only the text of that class.
-    """
+def gather(inputs: Sequence[str], config: DataConfig, training: bool) -> tuple[Text, set[str]]:
+    """The text to train on and hold out, or only to score, and the settings that it follows."""
     if recipe := next(filter(find_recipe, inputs), None):
         require(len(inputs) == 1, f"The recipe {recipe} cannot be mixed with other inputs.")
         splits = (TRAIN, HELDOUT) if training else (HELDOUT,)
-        text = recipe_text(recipe, splits, config.revision)
-        return dataclasses.replace(text, about={"revision": config.revision}), set()
+        return recipe_text(recipe, splits, config.revision), set()
+    return _text(inputs, config, training, *_open(inputs, config, training))
 
-    main, held, heldout_name = _open(inputs, config, training)
+
+def gather_classes(config: DataConfig) -> tuple[dict[str, Text], set[str]]:
+    """The same for each class of `data.label`, with the sources opened once."""
+    main, held, heldout_name = _open([config.path], config, training=True)
+    texts = {}
+    for name in labels.classes(main[0], config):
+        own, own_held = ([labels.only(x, config, name) for x in each] for each in (main, held))
+        texts[name], follows = _text([config.path], config, True, own, own_held, heldout_name)
+    return texts, follows | {"label"}
+
+
+def _text(
+    inputs: Sequence[str],
+    config: DataConfig,
+    training: bool,
+    main: list[Source],
+    held: list[Source],
+    heldout_name: str,
+) -> tuple[Text, set[str]]:
     follows = {key for source in main + held for key in source.follows} - {"label"}
-    if label is not None:
-        main, held = ([labels.only(x, config, label) for x in each] for each in (main, held))
-        follows.add("label")
     identity: list = [[source.identity for source in each] for each in (main, held)]
     if not training:
         names = {HELDOUT: ", ".join(dict.fromkeys(source.split or "all" for source in main))}
@@ -97,17 +106,13 @@ def _parts(chosen: Iterable[Source]) -> Iterator[Part]:
             within = not last
 
 
-def _names_files(name: str) -> bool:
-    return bool(name) and not find_recipe(name) and sources.is_files(name)
-
-
 def is_local(name: str) -> bool:
-    return _names_files(name) and not storage.is_remote(name)
+    return names_files(name) and not storage.is_remote(name)
 
 
 def require_apart(config: DataConfig, folder: epath.Path, files: Iterable[str]) -> None:
     """Refuses to write these files where the corpus would then take them in."""
-    for name in filter(_names_files, (config.path, config.heldout_path)):
+    for name in filter(names_files, (config.path, config.heldout_path)):
         require(
             not listing.would_list(name, folder, files),
             f"The workdir {folder} would become a part of the data, {name}, and the run could not "

@@ -25,6 +25,9 @@ SPLIT_WORDS = {
     "validation": "validation|valid|val|dev",
     "test": "test|testing",
 }
+_WORDS = SPLIT_WORDS | {"validation": SPLIT_WORDS["validation"] + "|eval|held-?out|holdout"}
+_GROUPS = "|".join(f"(?P<{split}>{words})" for split, words in _WORDS.items())
+_SPLIT_WORD = re.compile(f"(?<![a-z])(?:{_GROUPS})(?![a-z])")
 _OURS = ((storage.UNFINISHED, "job"), ("run.json", "alphabet"), ("restarts.json", "starts"))
 """The files, and a key of each, that mark an unfinished corpus or a run."""
 _NOT_DATA = re.compile(
@@ -90,9 +93,7 @@ def data_files(files: Files) -> Files:
 
 def _split_word(name: str) -> tuple[str, str]:
     """The split that a relative path names, or "", and what stands before the word."""
-    words = SPLIT_WORDS | {"validation": SPLIT_WORDS["validation"] + "|eval|held-?out|holdout"}
-    groups = "|".join(f"(?P<{split}>{own})" for split, own in words.items())
-    match = re.search(f"(?<![a-z])(?:{groups})(?![a-z])", name.lower())
+    match = _SPLIT_WORD.search(name.lower())
     return (match.lastgroup or "", name[: match.start()]) if match else ("", "")
 
 

@@ -191,7 +191,8 @@ def _tokenise(
 ) -> tuple[dict[str, dict[str, int]], dict[str, str]]:
     """Appends to the files from where the last attempt got to. Returns counts and checksums."""
     fresh = {"passages": 0, "counts": {s: dict.fromkeys(_COUNTS, 0) for s in text.splits}}
-    progress: dict[str, Any] = fresh | text.about | storage.read_json(folder / PROGRESS)
+    fresh["revision"] = text.about["revision"]
+    progress: dict[str, Any] = fresh | storage.read_json(folder / PROGRESS)
     counts = progress["counts"]
     with ExitStack() as stack:
         writers = {s: _Writer(stack, Path(folder), s, counts[s], dtype) for s in text.splits}

@@ -12,8 +12,8 @@ from typing import Any
 from etils import epath
 
 from langflow_jax import heartbeat, limits
-from langflow_jax.data.config import DataConfig
-from langflow_jax.data.formats import ARRAYS, format_of, opened, require_prose
+from langflow_jax.data.config import ARRAYS, DataConfig
+from langflow_jax.data.formats import format_of, opened, require_prose
 from langflow_jax.errors import UserError, require
 
 Part = tuple[str, bool]

@@ -121,6 +121,11 @@ def find_recipe(source: str) -> Recipe | None:
     return RECIPES.get(source.partition(":")[0])
 
 
+def names_files(source: str) -> bool:
+    """Whether it is a path or a glob, and not a recipe or a data set."""
+    return bool(source) and not find_recipe(source) and sources.is_files(source)
+
+
 def scored_with_separator(source: str) -> bool:
     """Whether the rows that score `source` have EOS after each document."""
     recipe = find_recipe(source)
@@ -151,7 +156,13 @@ def recipe_text(source: str, splits: tuple[str, ...], revision: int) -> Text:
 
     protocol = {"data": name, "source": place, "detokeniser": recipe.detokeniser}
     identity = [name, *(source.identity for source in opened.values())]
-    return Text(identity, protocol, {split: published[split] for split in splits}, read)
+    return Text(
+        identity,
+        protocol,
+        {split: published[split] for split in splits},
+        read,
+        {"revision": revision},
+    )
 
 
 def _own_folder(name: str, copy: str) -> str:

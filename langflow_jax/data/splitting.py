@@ -42,8 +42,8 @@ class Text:
     splits: dict[str, str]
     """For each split that is present, how it was chosen."""
     read: Callable[[], Iterator[Passage]]
-    about: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """For the manifest: the files that are read, and with which settings."""
+    about: dict[str, Any]
+    """For the manifest: the `revision`, and any files that are read, and with which settings."""
 
 
 def cut(parts: Iterable[Part], size: int) -> Iterator[Part]:

@@ -55,9 +55,10 @@ class Tokenizer(ABC):
     def byte_lengths(self, ids: Ids) -> Ids:
         """About how many UTF-8 bytes of text each stands for. BOS and the like stand for none."""
         word = self.encode(["a"])[0].tolist()  # Some spaces are only written after a word.
+        before = self._decode(word)
 
         def length(token: int) -> int:
-            added = self._decode([*word, token]).removeprefix(self._decode(word))
+            added = self._decode([*word, token]).removeprefix(before)
             return len(added.replace("\ufffd", "?").encode())  # a part of a character
 
         none, known = self.special_ids, self.vocab_size

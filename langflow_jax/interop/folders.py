@@ -12,7 +12,7 @@ from langflow_jax.checkpoint import Checkpoint
 from langflow_jax.data import get_tokenizer, load_tokenizer
 from langflow_jax.data.config import READING
 from langflow_jax.data.tokenizer_names import FILES
-from langflow_jax.errors import UserError, require
+from langflow_jax.errors import require
 from langflow_jax.interop import published
 from langflow_jax.model_files import CONFIG, WEIGHTS, fetch, read_tensors
 from langflow_jax.objectives.blueprint import Blueprint
@@ -32,11 +32,12 @@ def download(name: str) -> epath.Path:
         f"There is no checkpoint at {name!r}. Give a run's folder, an exported one or a Hub id.",
     )
     # The gigabytes come only once the model is known to be of a kind that loads.
-    if (file := fetch(name, [CONFIG]) / CONFIG).exists():
-        if (config := storage.read_json(file)).get("model_type") != MODEL_TYPE:
-            published.read_blueprint(config, name)
-    else:
-        raise UserError(f"{name} on the Hugging Face Hub has no {CONFIG}, so it is no checkpoint.")
+    file = fetch(name, [CONFIG]) / CONFIG
+    require(
+        file.exists(), f"{name} on the Hugging Face Hub has no {CONFIG}, so it is no checkpoint."
+    )
+    if (config := storage.read_json(file)).get("model_type") != MODEL_TYPE:
+        published.read_blueprint(config, name)
     return fetch(name, [CONFIG, WEIGHTS, f"{TOKENIZER}/*"])
 
 
