@@ -165,8 +165,8 @@ def test_xla_is_not_sent_to_a_bucket_for_its_autotuning():
 from langflow_jax.cli import main
 main._set_up()
 from jax._src import compiler
-options = compiler.get_compile_options(1, 1).executable_build_options.debug_options
-print(repr(options.xla_gpu_per_fusion_autotune_cache_dir))
+options = compiler.get_compile_options(1, 1)  # Its parts are freed with it, so it needs a name.
+print(repr(options.executable_build_options.debug_options.xla_gpu_per_fusion_autotune_cache_dir))
 """
     done = python(code, JAX_COMPILATION_CACHE_DIR="gs://b/run/compiled")
     assert done.stdout == "''\n", done.stderr
