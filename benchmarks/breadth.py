@@ -5,9 +5,9 @@ python benchmarks/breadth.py CONFIG [SECONDS]
 
 import sys
 
-from langflow_jax import bench
 from langflow_jax.config import load_config
 from langflow_jax.objectives import OBJECTIVES
+from langflow_jax.planning import bench
 
 
 def main(name: str, seconds: str = "1") -> None:

@@ -19,12 +19,12 @@ from typing import Any
 import numpy as np
 
 import langflow_jax
-from langflow_jax import bench
 from langflow_jax.config import load_config
 from langflow_jax.continuous.schedules import gumbel_cdf
+from langflow_jax.io.workdir import Workdir
 from langflow_jax.objectives import OBJECTIVES
+from langflow_jax.planning import bench
 from langflow_jax.training.logs import read_records
-from langflow_jax.training.workdir import Workdir
 
 STEPS, SEEDS = 1200, (0, 1, 2)
 TOKENIZERS = {"bytes": "bytes", "subwords": "sentencepiece:1024", "unseen": "sentencepiece:1024"}

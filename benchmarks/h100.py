@@ -14,10 +14,10 @@ from pathlib import Path
 import jax
 from deviceless import cuda, hlo, programs, roofline
 
-from langflow_jax import memory
 from langflow_jax.cli import options
 from langflow_jax.config import load_config
 from langflow_jax.errors import UserError, require
+from langflow_jax.parallel import memory
 from langflow_jax.planning.plan import make_plan
 from langflow_jax.planning.topology import Topology
 

@@ -14,13 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 
 import langflow_jax
-from langflow_jax import randomness
 from langflow_jax.continuous.likelihood import ode_terms
 from langflow_jax.continuous.noising import noise
 from langflow_jax.evaluation import likelihood
 from langflow_jax.nn.vocabulary import cross_entropy
-from langflow_jax.objectives.base import Effort, Scoring
-from langflow_jax.objectives.blueprint import Blueprint, Weights
+from langflow_jax.nn.weights import Weights
+from langflow_jax.objectives.base import Scoring
+from langflow_jax.parallel import randomness
+from langflow_jax.spec import ModelSpec
 
 
 def chain_rows(count: int, seed: int) -> np.ndarray:
@@ -47,10 +48,10 @@ def calibration(model: langflow_jax.Model, trials: int, rows: int, **how: object
 
 @functools.partial(jax.jit, static_argnums=0)
 def published_nats(
-    blueprint: Blueprint, weights: Weights, tokens: jax.Array, key: jax.Array, steps: int
+    spec: ModelSpec, weights: Weights, tokens: jax.Array, key: jax.Array, steps: int
 ) -> jax.Array:
     """The authors' estimator: Gaussian probes, a detached first pass, and LD/2 for ½‖ε‖²."""
-    denoiser = blueprint.objective.denoiser(blueprint.bind(weights))
+    denoiser = spec.bind(weights).denoiser()
     schedule, e = denoiser.model.gamma, denoiser.table[tokens]
     start, probes = randomness.split(jax.random.split(key, len(e)), 2)
     epsilon = randomness.normal(start, *e.shape[1:])
@@ -73,10 +74,9 @@ def cost(model: langflow_jax.Model, rows: int, steps: int) -> dict:
     """Each estimator's noise on one row. The calls for a given error go with its square."""
     tokens, weights = chain_rows(rows, 0), model.runner().weights
     theirs = [
-        published_nats(model.blueprint, weights, tokens, jax.random.key(seed), steps)
-        for seed in (0, 1)
+        published_nats(model.spec, weights, tokens, jax.random.key(seed), steps) for seed in (0, 1)
     ]
-    ours = [_ode_nats(model, tokens, Effort(steps), seed) for seed in (0, 1)]
+    ours = [_ode_nats(model, tokens, Scoring(steps), seed) for seed in (0, 1)]
     their_sd, our_sd = (np.sqrt(np.mean((a - b) ** 2) / 2) / 16 for a, b in (theirs, ours))
     # A derivative counts as one more pass, and they take none through the first of the two.
     passes = 4 / 3
@@ -90,7 +90,7 @@ def cost(model: langflow_jax.Model, rows: int, steps: int) -> dict:
 def discretisation(model: langflow_jax.Model, rows: int, counts: list[int]) -> dict:
     """The excess over the last count of intervals, with the same noise and probe for all."""
     tokens = chain_rows(rows, 0)
-    *coarse, fine = (_ode_nats(model, tokens, Effort(n, True), 0) / 16 for n in counts)
+    *coarse, fine = (_ode_nats(model, tokens, Scoring(n, True), 0) / 16 for n in counts)
     return {
         f"{n} intervals": f"{np.mean(x - fine):+.4f} ± {np.std(x - fine, ddof=1) / rows**0.5:.4f}"
         for n, x in zip(counts, coarse, strict=False)
@@ -98,10 +98,10 @@ def discretisation(model: langflow_jax.Model, rows: int, counts: list[int]) -> d
 
 
 def _ode_nats(
-    model: langflow_jax.Model, tokens: np.ndarray, effort: Effort, seed: int
+    model: langflow_jax.Model, tokens: np.ndarray, scoring: Scoring, seed: int
 ) -> np.ndarray:
     names, rows = np.arange(len(tokens), dtype=np.uint32), len(tokens)
-    fixed = model.blueprint, Scoring("ode"), effort, np.uint32(seed)
+    fixed = model.spec, "ode", scoring, np.uint32(seed)
     score = functools.partial(likelihood.score_batch, *fixed)
     inputs = tokens, None, names, 0 * names
     (terms,) = model.runner().batches(score, lambda _: inputs, range(rows), rows)

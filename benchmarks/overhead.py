@@ -20,11 +20,11 @@ from unittest import mock
 import numpy as np
 
 import langflow_jax
-from langflow_jax import bench
 from langflow_jax.cli import options
 from langflow_jax.config import load_config
-from langflow_jax.planning.plan import planned_blueprint
-from langflow_jax.training import loop
+from langflow_jax.planning import bench
+from langflow_jax.planning.plan import planned_spec
+from langflow_jax.training import run
 from langflow_jax.training.trainer import Trainer
 
 STEPS, EVERY = 12, 4
@@ -42,8 +42,8 @@ def timed(name: str, function: Callable) -> Callable:
 
 
 def main(name: str, overrides: dict[str, Any]) -> None:
-    config, batches = load_config(name, overrides), loop._batches
-    blueprint, train = planned_blueprint(config), config.train
+    config, batches = load_config(name, overrides), run.batches_from
+    spec, train = planned_spec(config), config.train
 
     def timed_batches(*arguments: Any) -> Any:
         with contextlib.closing(batches(*arguments)) as stream:
@@ -51,13 +51,13 @@ def main(name: str, overrides: dict[str, Any]) -> None:
 
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(loop, "_batches", timed_batches),
+        mock.patch.object(run, "batches_from", timed_batches),
         mock.patch.object(Trainer, "_report", timed("logging", Trainer._report)),
         mock.patch.object(Trainer, "_save", timed("saving", Trainer._save)),
     ):
-        np.save(rows := f"{folder}/rows.npy", bench.random_rows(blueprint, 8 * train.batch_size))
+        np.save(rows := f"{folder}/rows.npy", bench.random_rows(spec, 8 * train.batch_size))
         short = {"train.steps": STEPS, "train.log_every": EVERY, "train.checkpoint_every": EVERY}
-        short |= {"data.path": rows, "data.vocab_size": blueprint.alphabet.size}
+        short |= {"data.path": rows, "data.vocab_size": spec.vocabulary.size}
         short |= {"eval.tokens": 0, "eval.samples": 0}
         last = langflow_jax.train(name, f"{folder}/run", overrides | short)
 

@@ -32,8 +32,10 @@ def main() -> None:
     for run in sys.argv[1:] or [chain.TINY]:
         models = [langflow_jax.load(run, dtype=dtype) for dtype in ("float32", "bfloat16")]
         rows = models[0].rows(None if sys.argv[1:] else chain.TINY / "rows.npy")
-        objective = models[0].blueprint.objective
-        for estimator in dict.fromkeys([next(iter(objective.estimators)), objective.monitor()]):
+        objective = models[0].spec.objective
+        for estimator in dict.fromkeys(
+            [next(iter(objective.estimators)), models[0].spec.monitor()]
+        ):
             steps = None if objective.estimators[estimator].kind == "exact" else 16
             options = {"estimator": estimator, "steps": steps, "rows": 4096 // rows.length}
             wide, narrow = (model.score(rows, **options).nll for model in models)

@@ -12,23 +12,23 @@ import sys
 
 import jax
 
-from langflow_jax import sharding
 from langflow_jax.cli import options
 from langflow_jax.config import load_config
+from langflow_jax.parallel import sharding
 from langflow_jax.planning.collectives import collectives, gathered_activations
-from langflow_jax.planning.plan import planned_blueprint
+from langflow_jax.planning.plan import planned_spec
 from langflow_jax.training.footprint import working_bytes
 from langflow_jax.training.step import trace_step
 
 
 def inspect(name: str, overrides: dict[str, str]) -> bool:
     config = load_config(name, overrides)
-    blueprint, mesh = planned_blueprint(config), sharding.make_mesh(config.mesh)
-    traced = trace_step(blueprint, config, mesh)
+    spec, mesh = planned_spec(config), sharding.make_mesh(config.mesh)
+    traced = trace_step(spec, config, mesh)
     compiled = traced.lower().compile()
     program, memory = compiled.as_text(), compiled.memory_analysis()
     kinds = collections.Counter(each.kind for each in collectives(program))
-    wrong = gathered_activations(program, (x.shape for x in blueprint.shapes().values()))
+    wrong = gathered_activations(program, (x.shape for x in spec.shapes().values()))
     print(
         f"{name} on {dict(mesh.shape)}: state {memory.argument_size_in_bytes / 2**30:.2f} GiB, "
         f"working {memory.temp_size_in_bytes / 2**30:.2f} GiB "

@@ -19,8 +19,8 @@ import numpy as np
 
 import langflow_jax
 from langflow_jax.evaluation.generation import quality
-from langflow_jax.evaluation.sampling import show
 from langflow_jax.evaluation.scorer import Scorer
+from langflow_jax.sampling.generate import show
 
 CALLS = (4, 8, 16, 32, 64)
 QUIET = {"eval.every": 0, "eval.tokens": 0, "eval.samples": 0}

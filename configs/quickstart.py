@@ -7,18 +7,18 @@ shorten a small run: Muon, open gates, a mix of adjacent positions, and a start 
 from ml_collections import ConfigDict
 
 from langflow_jax.config import defaults
-from langflow_jax.objectives import objective_class
+from langflow_jax.objectives import family, objective_class
 
 
 def get_config(objective: str = "langflow_plus") -> ConfigDict:
-    config = defaults(objective)
+    config, method = defaults(objective), family(objective)
     config.data.update(path="python-docs", tokenizer="bytes", length=64)
     config.model.update(width=128, blocks=2, heads=4, condition_width=64, dropout=0.0)
     config.train.update(steps=4000, batch_size=16, log_every=50, checkpoint_every=500)
     config.eval.update(every=2000, tokens=8192, draws=16, sample_steps=128)
     config.optimizer.schedule_rate = 1e-2
 
-    if objective == "langflow":
+    if method == "langflow":
         config.optimizer.update(rate=2e-3, warmup_steps=100)
         config.method.ramp_steps = 2000
         return config
@@ -26,12 +26,12 @@ def get_config(objective: str = "langflow_plus") -> ConfigDict:
     mix = not objective_class(objective).left_to_right
     config.model.update(open_gates=True, mix=mix, corpus_init=True)
     config.optimizer.update(rate=1.2e-2, muon_rate=7e-3, warmup_steps=20)
-    if objective == "langflow_plus":
+    if method == "langflow_plus":
         config.method.dimension = 4
-    if objective == "diffusion_lm":
+    if method == "diffusion_lm":
         config.method.update(dimension=16, last_time=0.02)
-    if objective == "bd3lm":
+    if method == "bd3lm":
         config.method.search_every = 2000
-    if objective == "plaid":
+    if method == "plaid":
         config.method.ramp_steps = 0
     return config

@@ -3,13 +3,25 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from langflow_jax.plugins import register
+
 if TYPE_CHECKING:
-    from langflow_jax.api import Model, distill, load, train
-    from langflow_jax.measure import evaluate
+    from langflow_jax.api import batches, create, distill, evaluate, load, train
+    from langflow_jax.model import Model
     from langflow_jax.report.page import write_report
 
-__all__ = ["Model", "distill", "evaluate", "load", "train", "write_report"]
-_OUTSIDE_API = {"evaluate": "measure", "write_report": "report.page"}
+__all__ = [
+    "Model",
+    "batches",
+    "create",
+    "distill",
+    "evaluate",
+    "load",
+    "register",
+    "train",
+    "write_report",
+]
+_OUTSIDE_API = {"Model": "model", "write_report": "report.page"}
 
 
 def __getattr__(name: str) -> Any:

@@ -2,21 +2,25 @@
 
 import dataclasses
 import inspect
+import math
 import runpy
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ml_collections import ConfigDict, FieldReference
 
-from langflow_jax import limits, settings
+from langflow_jax import limits, schema
 from langflow_jax.data import DataConfig
 from langflow_jax.errors import UserError, require
-from langflow_jax.nn.dit import DiTConfig
-from langflow_jax.objectives import OBJECTIVES, objective_class
+from langflow_jax.models.base import Vocabulary
+from langflow_jax.nn.transformer import TransformerConfig
+from langflow_jax.nn.weights import roles
+from langflow_jax.objectives import make_objective
 from langflow_jax.objectives.base import Objective
 from langflow_jax.options import Idle, idle_if, refuse_idle
-from langflow_jax.sharding import MeshConfig
+from langflow_jax.parallel.sharding import MeshConfig
+from langflow_jax.spec import ModelSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +28,11 @@ class TrainConfig:
     """The `train` section of a config. An interval of 0 means never."""
 
     steps: int = 1_000_000
-    """Updates in all. Nothing else depends on it, so raising it continues a finished run."""
+    """Updates in all. Raising it continues a finished run."""
     batch_size: int = 512
     """Rows in an update, over all devices."""
     accumulation: int = 0
-    """Parts that a batch is processed in, one after another. 0: as many as memory needs."""
+    """Gradient accumulation: the parts that a batch is processed in. 0: as memory needs."""
     init_from: str = ""
     """A checkpoint whose weights start the run."""
     log_every: int = 100
@@ -50,7 +54,7 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         positive = "steps", "batch_size", "keep", "profile_steps"
-        _require_positive(self, "train", *positive)
+        schema.check(self, "train", *positive)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,28 +62,50 @@ class OptimizerConfig:
     """The `optimizer` section of a config."""
 
     rate: float = 3e-4
-    """Adam's learning rate, constant after the warm-up."""
+    """Adam's peak learning rate."""
     muon_rate: float = 0.0
-    """If positive, the blocks' matrices are trained by Muon at this rate instead."""
+    """If positive, Muon trains the blocks' matrices instead, at this peak learning rate."""
     schedule_rate: float = 3e-4
-    """The rate of a learned noise schedule's own parameters."""
+    """The peak learning rate of a learned noise schedule's own parameters."""
     warmup_steps: int = 2500
-    """Steps over which the rates rise from 0."""
+    """Steps over which the learning rates rise from 0."""
+    decay: Literal["none", "cosine", "linear", "wsd"] = "none"
+    """Learning-rate decay: `none`, `cosine`, `linear`, or `wsd` for warm-up-stable-decay."""
+    decay_steps: int = 0
+    """The step at which the decay ends. 0: `train.steps` as it is when the decay is chosen."""
+    decay_floor: float = 0.01
+    """The learning rate from then on, as a share of the peak."""
+    cooldown: float = 0.2
+    """For `wsd`: the last share of those steps, over which the rate falls linearly."""
     beta1: float = 0.9
     """Decay of Adam's first moment."""
     beta2: float = 0.999
     """Decay of Adam's second moment."""
     weight_decay: float = 0.0
-    """Decoupled decay of matrices."""
+    """AdamW's decoupled weight decay, of matrices only."""
     clip: float = 1.0
     """The largest norm of the network's gradient. 0 does not clip."""
     average_decay: float = 0.9999
-    """Update n averages the weights with decay min(this, (1 + n)/(10 + n))."""
+    """The decay of the weights' EMA, which at update n is min(this, (1 + n)/(10 + n))."""
 
     def __post_init__(self) -> None:
-        _require_positive(self, "optimizer", "rate")
-        for name in ("beta1", "beta2", "average_decay"):
+        schema.check(self, "optimizer", "rate", "cooldown")
+        for name in ("beta1", "beta2", "average_decay", "decay_floor"):
             require(getattr(self, name) < 1, f"optimizer.{name} must be below 1.")
+        require(self.cooldown <= 1, "optimizer.cooldown is a share of the steps: at most 1.")
+        require(
+            self.decay == "none" or not 0 < self.decay_steps <= self.warmup_steps,
+            f"The decay would end at step {self.decay_steps}, within the warm-up. Lower "
+            f"optimizer.warmup_steps={self.warmup_steps}, or raise optimizer.decay_steps.",
+        )
+
+    @property
+    def decay_from(self) -> float:
+        """The last step before the learning rate falls."""
+        if self.decay == "none":
+            return math.inf
+        stable = int(self.decay_steps * (1 - self.cooldown) + 1e-6) if self.decay == "wsd" else 0
+        return max(self.warmup_steps, min(stable, self.decay_steps - 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,23 +121,14 @@ class EvalConfig:
     samples: int = 4
     """Samples that are logged."""
     sample_steps: int = 128
-    """Network calls for those samples."""
+    """Network calls (NFE) for those samples."""
 
     def __post_init__(self) -> None:
-        _require_positive(self, "eval", "draws", "sample_steps")
-
-
-def _require_positive(section: Any, prefix: str, *names: str) -> None:
-    """The named numbers must be above zero, and no other number below it."""
-    for name, value in dataclasses.asdict(section).items():
-        if name in names:
-            require(value > 0, f"{prefix}.{name} must be positive, not {value}.")
-        elif not isinstance(value, str):
-            require(value >= 0, f"{prefix}.{name} must not be negative, but is {value}.")
+        schema.check(self, "eval", "draws", "sample_steps")
 
 
 SECTIONS: dict[str, type] = {
-    "model": DiTConfig,
+    "model": TransformerConfig,
     "data": DataConfig,
     "train": TrainConfig,
     "optimizer": OptimizerConfig,
@@ -126,7 +143,7 @@ class Config:
 
     seed: int
     method: Objective
-    model: DiTConfig
+    model: TransformerConfig
     data: DataConfig
     train: TrainConfig
     optimizer: OptimizerConfig
@@ -140,37 +157,49 @@ class Config:
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Config":
         """Validates nested settings. Keys that are left out keep their defaults."""
-        sections = {"method": objective_class(values.get("objective", "langflow")), **SECTIONS}
-        known = ["seed", "objective", *sections]
+        known = ["seed", "objective", "method", *SECTIONS]
         for key in values:
             if key not in known:
-                raise settings.unknown_key(key, known)
-        seed = settings.convert("seed", values.get("seed", 0), int)
+                raise schema.unknown_key(key, known)
+        seed = schema.convert("seed", values.get("seed", 0), int)
         limits.check_seed(seed)
         typed: dict[str, Any] = {
-            name: settings.from_dict(section, values.get(name, {}), name)
-            for name, section in sections.items()
+            name: schema.from_dict(section, values.get(name, {}), name)
+            for name, section in SECTIONS.items()
         }
-        return cls(seed, **typed)
+        method = make_objective(values.get("objective", "langflow"), values.get("method", {}))
+        return cls(seed, method, **typed)
 
     def to_dict(self) -> dict[str, Any]:
-        sections = {name: dataclasses.asdict(getattr(self, name)) for name in ("method", *SECTIONS)}
+        sections = {name: schema.to_dict(getattr(self, name)) for name in SECTIONS}
+        sections = {"method": self.method.settings()} | sections
         return {"objective": self.method.name, "seed": self.seed, **sections}
 
     def as_given(self) -> tuple["ConfigFile", dict[str, Any]]:
         """The file and the overrides that make it, or else a file that sets every key."""
-        flat = settings.flatten(self.to_dict())
+        flat = schema.flatten(self.to_dict())
         objective = flat.pop("objective")
         if not self.origin or self.origin[0].values["objective"] != objective:
             return ConfigFile(self.to_dict(), "", flat, by_hand=False), {}
         file, keys = self.origin
-        read = settings.flatten(file.values)
+        read = schema.flatten(file.values)
         return file, {key: x for key, x in flat.items() if key in keys or x != read[key]}
 
-    def idle(self) -> Idle:
+    def _has_schedule(self) -> bool:
+        spec = ModelSpec(self.method, self.model, Vocabulary(256, self.data.length))
+        return "schedule" in roles(spec.abstract).values()
+
+    def idle(self, given: Collection[str]) -> Idle:
         """The keys that do nothing beside the others' values. The data's depend on its source."""
+        rate, decay = "optimizer.schedule_rate", self.optimizer.decay
+        unscheduled = rate in given and not self._has_schedule()
         return {
+            **idle_if(unscheduled, rate, f"on {self.method.name}, which learns no noise schedule"),
             **self.method.idle(),
+            **idle_if(
+                decay == "none", "optimizer.decay_steps optimizer.decay_floor", "without decay"
+            ),
+            **idle_if(decay != "wsd", "optimizer.cooldown", "without optimizer.decay=wsd"),
             **idle_if(not self.train.profile_from, "train.profile_steps", "without profile_from"),
             **idle_if(not self.eval.tokens, "eval.draws", "with eval.tokens=0"),
             **idle_if(not self.eval.samples, "eval.sample_steps", "with eval.samples=0"),
@@ -222,8 +251,6 @@ def read_config(name: str, objective: str | None = None) -> ConfigDict:
         path.is_file() and path.suffix == ".py",
         f"There is no config {name!r}. Give a Python file, or one of {', '.join(shipped)}.",
     )
-    if objective is not None:
-        objective_class(objective)
     try:
         get_config = runpy.run_path(str(path))["get_config"]
         chooses = objective is not None and inspect.signature(get_config).parameters
@@ -259,7 +286,7 @@ class ConfigFile:
     def read(cls, spec: str, objective: str | None = None) -> "ConfigFile":
         """`NAME[:OBJECTIVE]` or `FILE[:OBJECTIVE]`."""
         name, colon, suffix = spec.rpartition(":")
-        if not colon or (suffix not in OBJECTIVES and Path(spec).is_file()):
+        if not colon or Path(spec).is_file():
             name, suffix = spec, ""
         require(
             not suffix or objective in (None, suffix),
@@ -268,7 +295,7 @@ class ConfigFile:
         )
         config = read_config(name, objective or suffix or None)
         values = Config.from_dict(config.to_dict()).to_dict()
-        flat, keys = settings.flatten(values), set(_stated(config)) - {"objective"}
+        flat, keys = schema.flatten(values), set(_stated(config)) - {"objective"}
         stated = {key: value for key, value in flat.items() if key in keys}
         return cls(values, name if name in shipped_configs() else "", stated)
 
@@ -277,7 +304,7 @@ class ConfigFile:
 
         A file serves several objectives, so of its keys only those about its own data count.
         """
-        usual = settings.flatten({"data": dataclasses.asdict(DataConfig())})
+        usual = schema.flatten({"data": dataclasses.asdict(DataConfig())})
         own = [key for key, x in self.stated.items() if usual.get(key, x) != x]
         own *= self.by_hand and "data.path" not in overrides
         return [key for key, x in overrides.items() if x != ""] + own
@@ -292,17 +319,17 @@ def read_spec(spec: str, overrides: Mapping[str, Any] | None) -> tuple[ConfigFil
 def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> Config:
     """The config `NAME[:OBJECTIVE]` or `FILE[:OBJECTIVE]`, with dotted keys overridden."""
     file, overrides = read_spec(spec, overrides)
-    refuse_idle(overrides, (config := override(file.values, overrides)).idle())
+    refuse_idle(overrides, (config := override(file.values, overrides)).idle(overrides))
     return dataclasses.replace(config, origin=(file, frozenset(overrides)))
 
 
 def override(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
     """The config of these nested values, with dotted keys overridden."""
     values = Config.from_dict(values).to_dict()
-    known = settings.flatten(values)
+    known = schema.flatten(values)
     for key, value in overrides.items():
         if key not in known:
-            raise settings.unknown_key(key, known)
+            raise schema.unknown_key(key, known)
         section, _, leaf = key.rpartition(".")
         (values[section] if section else values)[leaf] = value
     return Config.from_dict(values)

@@ -5,11 +5,13 @@ does not wait for a running step, and fails instead of hanging when a host has d
 """
 
 import contextlib
+import functools
 import itertools
 import json
 import logging
 import os
 import re
+import socket
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,8 +19,8 @@ from typing import Any, TypeVar
 
 import jax
 
-from langflow_jax import heartbeat
 from langflow_jax.errors import UserError, require
+from langflow_jax.parallel import heartbeat
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ HEARTBEAT_SECONDS = 100
 """How long a host may be silent before JAX takes it for dead and aborts the others."""
 
 _rounds = itertools.count()
+_index = [0]
 
 
 def start(cluster: str, seconds: float = JOIN_SECONDS) -> None:
@@ -77,6 +80,7 @@ def start(cluster: str, seconds: float = JOIN_SECONDS) -> None:
                 f"LANGFLOW_JAX_CLUSTER is {cluster}, but this machine is in no such cluster "
                 f"({error}) Unset it to use this machine alone."
             ) from error
+    _index[0] = int(given[2]) if given else int(os.environ.get("SLURM_PROCID", 0))
     _share_compiled_programs()
 
 
@@ -114,25 +118,35 @@ def _seen_by_all(folder: Path) -> bool:
     return seen
 
 
-def _state() -> Any:
-    from jax._src.distributed import global_state  # the service has no public handle
-
-    return global_state
-
-
 def service() -> Any:
     """The client of JAX's coordination service, or None outside a job of several hosts."""
-    return _state().client
+    if not jax.distributed.is_initialized():
+        return None
+    from orbax.checkpoint import multihost
+
+    return multihost.get_jax_distributed_client()
+
+
+@functools.cache
+def _roll_call() -> tuple[int, int]:
+    """Numbers the hosts. JAX's own numbers would need the devices, whose start may hang."""
+    client = service()
+    name = f"{_index[0]:08}-{socket.gethostname()}-{uuid.uuid4().hex}"
+    client.key_value_set(f"langflow_jax_hosts/{name}", name)
+    with heartbeat.waiting():
+        client.wait_at_barrier("langflow_jax_hosts", PATIENCE_MS)
+    names = sorted(name for _, name in client.key_value_dir_get("langflow_jax_hosts/"))
+    return names.index(name), len(names)
 
 
 def number() -> int:
-    """This host's number in that service, which is known before the devices are started."""
-    return _state().process_id
+    """This host's number: the INDEX that it was given, or else its place among the host names."""
+    return _roll_call()[0] if service() else 0
 
 
 def count() -> int:
     """The number of hosts in that service."""
-    return _state().num_processes
+    return _roll_call()[1] if service() else 1
 
 
 def is_first() -> bool:

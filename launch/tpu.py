@@ -56,6 +56,9 @@ def check(args: argparse.Namespace, command: list[str]) -> None:
     shipped = LAUNCH.parent / "configs" / config.with_suffix(".py").name if config.name else None
     if shipped and not (shipped.is_file() and str(config.parent) in (".", "configs")):
         raise LaunchError(f"The config {config} would not be shipped. Put it in configs/.")
+    packed = subprocess.run([LAUNCH / "pack.sh", *command], capture_output=True)
+    if packed.returncode:
+        raise LaunchError(packed.stderr.decode().strip())
     if not (args.stall >= 0 and args.silence > 0):
         raise LaunchError("--stall must not be negative, and --silence must be positive.")
     if args.secrets and not args.secrets.startswith("gs://") and not args.shared_disk:

@@ -48,7 +48,9 @@ fi
 
 code=$(mktemp -d)
 trap 'rm -rf "$code"' EXIT
-"$launch/pack.sh" | tar -xzf - -C "$code"
+"$launch/pack.sh" "$@" >"$code/code.tar.gz"
+tar -xzf "$code/code.tar.gz" -C "$code"
+rm "$code/code.tar.gz"
 
 # XPK pastes its --command into YAML and a shell, so the arguments travel in a file instead.
 {

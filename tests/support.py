@@ -8,16 +8,17 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from langflow_jax.api import Model
-from langflow_jax.checkpoint import Checkpoint
-from langflow_jax.nn.dit import DiTConfig
+from langflow_jax.io.pretrained import Checkpoint
+from langflow_jax.model import Model
+from langflow_jax.models.base import Batch, Vocabulary
+from langflow_jax.nn.transformer import TransformerConfig
 from langflow_jax.objectives import OBJECTIVES
-from langflow_jax.objectives.base import Alphabet, Batch
-from langflow_jax.objectives.blueprint import Blueprint
+from langflow_jax.objectives.hooks import BeforeStep
+from langflow_jax.spec import ModelSpec
 
 REFERENCE = Path(__file__).parent / "reference"
 CHAIN = REFERENCE / "langflow_tiny"
-SMALL = DiTConfig(width=16, blocks=1, heads=2, condition_width=8, dropout=0.0)
+SMALL = TransformerConfig(width=16, blocks=1, heads=2, condition_width=8, dropout=0.0)
 
 
 def every_objective(*quick):
@@ -39,21 +40,20 @@ def batch_of(tokens, mask=None, seed=0):
 
 def random_model(name, size=5, length=6, network=SMALL, spread=0.25, **method):
     """A model whose parameters are all random, so that no layer is switched off."""
-    blueprint = Blueprint(OBJECTIVES[name](**method), network, Alphabet(size, length))
+    spec = ModelSpec(OBJECTIVES[name](**method), network, Vocabulary(size, length))
     rng = np.random.default_rng(0)
-    params, buffers = jax.device_get(jax.jit(blueprint.initialise)(jax.random.key(0)))
+    params, buffers = jax.device_get(jax.jit(spec.initialise)(jax.random.key(0)))
     params = {key: x + spread * rng.normal(size=x.shape) for key, x in params.items()}
-    known = blueprint.objective.statistics(
-        blueprint.alphabet, rng.integers(size, size=(64, length))
-    )
-    weights = params | buffers | blueprint.objective.advance(buffers, 10**6) | known
-    weights = {key: np.asarray(weights[key], x.dtype) for key, x in blueprint.shapes().items()}
-    return Model(Checkpoint(blueprint, weights, None, {"checkpoint": "random"}))
+    weights = params | buffers | spec.statistics(rng.integers(size, size=(64, length)))
+    if isinstance(spec.objective, BeforeStep):
+        weights |= spec.changed(weights, spec.objective.before_step, 10**6)
+    weights = {key: np.asarray(weights[key], x.dtype) for key, x in spec.shapes().items()}
+    return Model(Checkpoint(spec, weights, None, {"checkpoint": "random"}))
 
 
 def module(model):
     """The nnx module inside a `Model`."""
-    return model.blueprint.bind(jax.tree.map(jnp.asarray, model.checkpoint.weights))
+    return model.spec.bind(jax.tree.map(jnp.asarray, model.checkpoint.weights))
 
 
 def full(logits):

@@ -6,8 +6,8 @@ import pytest
 
 from langflow_jax.config import Config, load_config, shipped_configs
 from langflow_jax.errors import UserError
-from langflow_jax.objectives import OBJECTIVES, STUDENTS
-from langflow_jax.settings import flatten
+from langflow_jax.objectives import OBJECTIVES
+from langflow_jax.schema import flatten
 
 
 @pytest.mark.parametrize("name", shipped_configs())
@@ -75,6 +75,6 @@ def test_a_users_file(tmp_path):
 
 def test_every_key_is_documented():
     page = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
-    for objective in OBJECTIVES | STUDENTS:
+    for objective in [*OBJECTIVES, "langflow_distilled", "duo_distilled"]:
         keys = flatten(Config.from_dict({"objective": objective}).to_dict())
         assert [key for key in keys if f"`{key}`" not in page] == []

@@ -38,7 +38,7 @@ def test_the_notebook(notebook):
     assert (
         len(notebook["decoded"].tokens) == len(notebook["latent"]) == 1 + len(notebook["sentence"])
     )
-    assert notebook["student"].blueprint.objective.student_calls == 4
+    assert notebook["student"].spec.objective.student_calls == 4
 
 
 def lines(capsys, *arguments):

@@ -13,15 +13,16 @@ import huggingface_hub
 import pyarrow.parquet
 import pytest
 
-from langflow_jax import heartbeat, storage
 from langflow_jax.cli import job
 from langflow_jax.data import DataConfig, labels, preparation, prepare, sources
 from langflow_jax.errors import UserError
+from langflow_jax.io import storage
+from langflow_jax.parallel import heartbeat
 
 ROOT = Path(__file__).parents[1]
 PRELUDE = """
 import ctypes, time
-from langflow_jax import heartbeat
+from langflow_jax.parallel import heartbeat
 heartbeat.arm(0.5)
 """
 

@@ -21,7 +21,7 @@ import numpy as np
 from jax._src import xla_bridge
 from jax.sharding import Mesh
 
-from langflow_jax import sharding
+from langflow_jax.parallel import sharding
 
 PLUGIN = "jax-cuda12-pjrt"
 CUDNN = "9.23"
@@ -137,7 +137,7 @@ def as_on_h100() -> Iterator[None]:
             lambda needed: float(needed) <= 9
         ),
         "langflow_jax.nn.attention.ampere_or_later": lambda: True,
-        "langflow_jax.nn.dit.ampere_or_later": lambda: True,
+        "langflow_jax.nn.transformer.ampere_or_later": lambda: True,
     }
     with contextlib.ExitStack() as stack:
         for name, answer in answers.items():

@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from langflow_jax import allocator
+from langflow_jax.parallel import allocator
 
 Job = dict[str, Any]
 

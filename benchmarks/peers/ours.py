@@ -12,22 +12,24 @@ import numpy as np
 from jax.sharding import NamedSharding
 from timing import peak_resident_bytes, time_calls
 
-from langflow_jax import sharding
 from langflow_jax.config import load_config
 from langflow_jax.data import rows_from_array, train_batches
-from langflow_jax.evaluation import likelihood, sampling
-from langflow_jax.evaluation.runner import Runner
-from langflow_jax.objectives.base import Alphabet
-from langflow_jax.objectives.blueprint import Blueprint
+from langflow_jax.evaluation import likelihood
+from langflow_jax.models.base import Vocabulary
+from langflow_jax.parallel import sharding
+from langflow_jax.parallel.batching import Runner
+from langflow_jax.sampling import generate
+from langflow_jax.spec import ModelSpec
+from langflow_jax.training.loss import step_keys
 from langflow_jax.training.state import initial_state
-from langflow_jax.training.step import step_keys, trace_step
+from langflow_jax.training.step import trace_step
 
 
 def main(job: dict[str, Any]) -> dict[str, Any]:
     shape = {f"model.{name}": job[name] for name in ("width", "blocks", "heads")}
     settings = shape | {"train.batch_size": job["rows"]}
     config = load_config(f"owt:{job['objective']}", settings)
-    blueprint = Blueprint(config.method, config.model, Alphabet(job["vocabulary"], job["length"]))
+    spec = ModelSpec(config.method, config.model, Vocabulary(job["vocabulary"], job["length"]))
     mesh, data = sharding.make_mesh(config.mesh), rows_from_array(np.load(job["data"]))
     call: Callable[[int], Any]
 
@@ -39,24 +41,24 @@ def main(job: dict[str, Any]) -> dict[str, Any]:
             return x @ w
     elif job["work"] == "train":
         with jax.set_mesh(mesh):
-            state = initial_state(blueprint, config.optimizer, mesh, 0, {})
-        step = trace_step(blueprint, config, mesh).lower().compile()
+            state = initial_state(spec, config.optimizer, mesh, 0, {})
+        step = trace_step(spec, config, mesh).lower().compile()
         where = NamedSharding(mesh, sharding.ROWS)
         batches = train_batches(data, seed=0, batch_size=job["rows"], start=0, sharding=where)
         seeds = [_seed_for(number) for number in range(job["warm_up"] + job["calls"])]
 
         def call(number: int) -> Any:
             nonlocal state
-            state, figures = step(state, seeds[number], *next(batches))
-            return figures
+            state, metrics = step(state, seeds[number], *next(batches))
+            return metrics
     else:
-        params, buffers = jax.jit(blueprint.initialise)(jax.random.key(0))
-        runner = Runner(blueprint, params | buffers, mesh, progress=False, batch_size=job["rows"])
-        how = sampling.choose(blueprint, "euler", job["steps"])
+        params, buffers = jax.jit(spec.initialise)(jax.random.key(0))
+        runner = Runner(spec, params | buffers, mesh, progress=False, batch_size=job["rows"])
+        how = generate.choose(spec, "euler", job["steps"])
 
         def call(number: int) -> Any:
             if job["work"] == "sample":
-                return list(sampling.generate(runner, job["rows"], how, number))
+                return list(generate.samples(runner, job["rows"], how, number))
             options = {"steps": job["steps"], "count": job["rows"], "seed": number}
             return likelihood.estimate(runner, data, checks=False, **options)
 

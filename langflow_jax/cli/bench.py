@@ -18,8 +18,8 @@ def run(args: argparse.Namespace) -> None:
     overrides = options.overrides(args)
     import jax
 
-    from langflow_jax import bench
     from langflow_jax.config import load_config
+    from langflow_jax.planning import bench
 
     fitting = bench.fitting_batch(load_config(args.config, overrides))
     config = load_config(args.config, {"train.batch_size": fitting, **overrides})

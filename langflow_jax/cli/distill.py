@@ -2,7 +2,7 @@
 
 import argparse
 
-from langflow_jax.cli import options, train
+from langflow_jax.cli import flags, options, train
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,6 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--calls", type=int, metavar="N", help="the student's network calls (default: 4)")
     parser.epilog = "The teacher's config is the start. Change any key with --config.KEY=VALUE."
     parser.set_defaults(overrides=[])
+    if parser.get_default("helping"):
+        parser.epilog += "\n\n" + flags.list_keys(students=True)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,6 +1,6 @@
 """A command as a launcher's job: its secrets, its other hosts, and how it fails.
 
-All of it is asked for by environment variables, so a command typed by hand gets none of it.
+But for plugins, all of it is asked for by environment variables, which launchers set.
 """
 
 import contextlib
@@ -9,17 +9,19 @@ import math
 import os
 import re
 import sys
+import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from langflow_jax import heartbeat
+from langflow_jax import plugins
 from langflow_jax.errors import UserError, require
+from langflow_jax.parallel import heartbeat
 
 log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def running(workdir: str | None) -> Iterator[None]:
+def running(workdir: str | None, plugin_names: Sequence[str] = ()) -> Iterator[None]:
     """Surrounds a command. `workdir` is the run's folder, if the command trains."""
     if seconds := _stall_seconds():
         heartbeat.arm(seconds)
@@ -38,7 +40,21 @@ def running(workdir: str | None) -> Iterator[None]:
 
             excused = bool(os.environ.get("LANGFLOW_JAX_PREEMPTED"))
             stack.enter_context(restarts.counted(workdir, excused))
+        _load_on_every_host(plugin_names) if cluster else plugins.load(plugin_names)
         yield
+
+
+def _load_on_every_host(plugin_names: Sequence[str]) -> None:
+    """Hosts that ran different programs would wait for each other, or mix their results."""
+    from langflow_jax import distributed
+
+    with distributed.together():
+        plugins.load(plugin_names)
+        plugins.known("objective")
+    require(
+        len(set(distributed.gather(plugins.fingerprint()))) == 1,
+        "The hosts have different plugins. Give each the same files.",
+    )
 
 
 def _stall_seconds() -> float:
@@ -56,7 +72,7 @@ def _stall_seconds() -> float:
 
 def _read_secrets(path: str) -> dict[str, str]:
     """The `NAME=VALUE` lines of a file, which may be in a bucket. No message quotes them."""
-    from langflow_jax import storage
+    from langflow_jax.io import storage
 
     try:
         text = storage.as_path(path).read_bytes().decode(errors="replace")
@@ -76,7 +92,8 @@ def _read_secrets(path: str) -> dict[str, str]:
 
 @contextlib.contextmanager
 def _joined(cluster: str, stall_seconds: float) -> Iterator[None]:
-    from langflow_jax import distributed, failures
+    from langflow_jax import distributed
+    from langflow_jax.parallel import failures
 
     # A host may take that long to install, and ends the job itself if it takes longer.
     patience = stall_seconds or distributed.JOIN_SECONDS
@@ -89,6 +106,8 @@ def _joined(cluster: str, stall_seconds: float) -> Iterator[None]:
     except BrokenPipeError:
         raise
     except (Exception, KeyboardInterrupt) as error:
+        if failures.leaving.is_set():
+            threading.Event().wait()  # The thread that has heard why ends the process.
         if not failures.is_connection_fault(error):
             failures.exit_soon(2 if isinstance(error, UserError | OSError) else 1, error)
             raise

@@ -9,9 +9,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from langflow_jax import cache
-from langflow_jax.cli import job, options
+from langflow_jax import plugins
+from langflow_jax.cli import flags, job, options
 from langflow_jax.errors import UserError
+from langflow_jax.io import cache
 
 COMMANDS = (
     "train",
@@ -38,18 +39,41 @@ class _Once(argparse.Action):
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """It knows only the commands' names, so that it loads nothing heavy."""
     parser = argparse.ArgumentParser(
         prog="langflow-jax",
         description="Train, sample and fairly compare diffusion language models.",
+        epilog="`train --help` lists the objectives and keys, and `sample --help` the samplers.",
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name in COMMANDS:
-        module = importlib.import_module(f"langflow_jax.cli.{name}")
-        summary = (module.__doc__ or "").splitlines()[0]
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        command.register("action", None, _Once)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        command = commands.add_parser(name, help=_summary(name), add_help=False, allow_abbrev=False)
+        command.add_argument("-h", "--help", action="store_true")
+        command.add_argument("--plugin", action="append", default=[])
+    return parser
+
+
+def _summary(command: str) -> str:
+    return (importlib.import_module(f"langflow_jax.cli.{command}").__doc__ or "").splitlines()[0]
+
+
+def command_parser(name: str, helping: bool = False) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=f"langflow-jax {name}",
+        description=_summary(name),
+        allow_abbrev=False,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.register("action", None, _Once)
+    module = importlib.import_module(f"langflow_jax.cli.{name}")
+    parser.set_defaults(run=module.run, helping=helping)
+    module.add_arguments(parser)
+    parser.add_argument(
+        "--plugin",
+        action="append",
+        metavar="FILE_OR_MODULE",
+        help="Python code that registers objectives, samplers or blocks; may repeat",
+    )
     return parser
 
 
@@ -72,23 +96,41 @@ def _unraisable(event: "sys.UnraisableHookArgs") -> None:
         sys.__unraisablehook__(event)
 
 
+def _run(command: str, words: list[str], plugin_names: list[str]) -> None:
+    parser = command_parser(command)
+    args, rest = parser.parse_known_args(words)
+    if command == "plan":  # A run may be using this machine's accelerators.
+        os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    with job.running(getattr(args, "workdir", None), plugin_names):
+        # Samplers' flags are known only now: a plugin may add some, and may start the devices.
+        if "sampling" in args and rest:
+            names = flags.add_sampler_options(parser)
+            args, rest = parser.parse_known_args(words)
+            given = {name: getattr(args, f"sampler_{name}") for name in names}
+            args.sampling = {name: value for name, value in given.items() if value is not None}
+        if rest and "overrides" not in args:
+            raise UserError(f"unrecognized arguments: {' '.join(rest)}. See {parser.prog} --help.")
+        args.overrides = rest
+        args.run(args)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = build_parser()
-    args, rest = parser.parse_known_args(argv)
-    if rest and "overrides" not in args:
-        name = f"langflow-jax {args.command}"
-        parser.exit(2, f"{name}: unrecognized arguments: {' '.join(rest)}. See {name} --help.\n")
-    args.overrides = rest
+    parser, words = build_parser(), list(sys.argv[1:] if argv is None else argv)
+    first, _ = parser.parse_known_args(words)
+    words.remove(first.command)
     _set_up()
     try:
-        with job.running(getattr(args, "workdir", None)):
-            args.run(args)
+        if first.help:
+            plugins.load(first.plugin)
+            command_parser(first.command, helping=True).print_help()
+            parser.exit()
+        _run(first.command, words, first.plugin)
     except BrokenPipeError:
         # The reader has what it wanted. Python would report the pipe again on flushing at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:
-        parser.exit(2, f"langflow-jax {args.command}: {error}\n")
+        parser.exit(2, f"langflow-jax {first.command}: {error}\n")
     except MemoryError:
-        parser.exit(2, f"langflow-jax {args.command}: this machine ran out of memory.\n")
+        parser.exit(2, f"langflow-jax {first.command}: this machine ran out of memory.\n")
     except KeyboardInterrupt:
         parser.exit(130, "Interrupted.\n")

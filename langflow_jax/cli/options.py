@@ -5,23 +5,13 @@ import json
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from langflow_jax.cli import flags
 from langflow_jax.errors import require
 
 if TYPE_CHECKING:
-    from langflow_jax.api import Model, Sample
+    from langflow_jax.model import Model, Sample
 
 READING = ("format", "field", "document", "delimiter")
-SAMPLING = (
-    "sampler",
-    "length",
-    "temperature",
-    "nucleus",
-    "grid",
-    "noise",
-    "warmth",
-    "label",
-    "guidance",
-)
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
@@ -33,17 +23,12 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         "owt:mdlm. Any key can be set with --config.KEY=VALUE",
     )
     parser.set_defaults(overrides=[])
+    if parser.get_default("helping"):
+        parser.epilog = flags.list_keys()
 
 
 def twice(flag: str) -> str:
     return f"{flag} is given more than once, and only the last would have an effect. Give it once."
-
-
-def add_reading(add: Callable[..., Any]) -> None:
-    add("--format", help="where file names do not tell, such as text, json, csv or parquet")
-    add("--field", help="the key or column that holds the text (default: text)")
-    add("--document", help="in plain text: file (the default), paragraph or line")
-    add("--delimiter", metavar="TEXT", help="what stands between documents, such as <|endoftext|>")
 
 
 def overrides(args: argparse.Namespace) -> dict[str, str]:
@@ -68,30 +53,24 @@ def add_checkpoint(parser: argparse.ArgumentParser) -> None:
         help="a run's folder, an exported one, or a folder or Hub id in a published layout",
     )
     add("--step", type=int, metavar="N", help="a run's checkpoint to use (default: the latest)")
-    add("--raw-weights", action="store_true", help="a run's own weights instead of their average")
+    add("--raw-weights", action="store_true", help="a run's raw weights instead of their EMA")
 
 
 def add_running(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--seed", type=int, default=0, metavar="S")
-    add("--batch-size", type=int, metavar="N", help="the most rows at once; it changes no result")
-    add("--dtype", default="auto", choices=("auto", "float32", "bfloat16"), help="of products")
-    add("--json", action="store_true", help="print JSON")
+    from langflow_jax.measure import Request
+
+    flags.add_fields(parser, Request, "seed batch_size dtype")
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def add_sampling(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+def add_sampling(parser: argparse.ArgumentParser, add: Callable[..., Any]) -> None:
+    """`main` adds the samplers' own flags, and puts those that were given in `args.sampling`."""
     add("--sampler", metavar="S", help="default: the objective's best for the number of calls")
     add("--length", type=int, metavar="N", help="tokens in a sample (default: as in training)")
-    add("--temperature", type=float, metavar="T", help="divides the logits")
-    add("--nucleus", type=float, metavar="P", help="draw from the top tokens of this total mass")
-    add("--grid", choices=("ends", "midpoints"), help="where a continuous sampler stops")
-    add(
-        "--noise", type=float, metavar="X", help="for the continuous ancestral sampler (default: 1)"
-    )
-    add("--warmth", type=float, metavar="W", help="above 1, strengthens self-conditioning")
-    add("--label", metavar="CLASS", help="the class to write, for a model trained with labels")
-    add("--guidance", type=float, metavar="W", help="above 1, guides towards the label")
+    parser.set_defaults(sampling={})
+    if parser.get_default("helping"):
+        flags.add_sampler_options(parser)
+        parser.epilog = flags.list_samplers()
 
 
 def chosen(args: argparse.Namespace, *names: str) -> dict[str, Any]:
@@ -102,7 +81,7 @@ def chosen(args: argparse.Namespace, *names: str) -> dict[str, Any]:
 def load_model(args: argparse.Namespace) -> "Model":
     from langflow_jax import api
 
-    dtype = getattr(args, "dtype", "auto")
+    dtype = getattr(args, "dtype", None) or "auto"
     return api.load(args.checkpoint, step=args.step, averaged=not args.raw_weights, dtype=dtype)
 
 

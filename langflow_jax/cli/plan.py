@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -22,7 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     overrides = options.overrides(args)
-    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # a run may be using this machine's accelerators
     from langflow_jax.config import load_config
     from langflow_jax.planning.plan import make_plan
     from langflow_jax.planning.topology import Topology
@@ -37,7 +35,7 @@ def _span(values: Iterable[float], unit: float) -> str:
 
 
 def describe(plan: "Plan") -> str:
-    from langflow_jax.memory import show
+    from langflow_jax.parallel.memory import show
 
     verdict = "enough" if plan.fits else f"too little: {plan.remedy}"
     sent = plan.traffic_bytes

@@ -4,10 +4,12 @@ import argparse
 import json
 import os
 
-from langflow_jax.cli import options
+from langflow_jax.cli import flags, options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    from langflow_jax.data import DataConfig
+
     add = parser.add_argument
     add(
         "--input",
@@ -17,24 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SRC",
         help="files, folders, globs, gs:// paths, hf:OWNER/NAME, tfds:NAME, or one recipe",
     )
-    add(
-        "--tokenizer",
-        required=True,
-        metavar="T",
-        help="bytes, chars, text8, a Hub name, a tokenizer.json, a .model or sentencepiece:SIZE",
-    )
+    flags.add_fields(parser, DataConfig, "tokenizer", required=True)
     add("--out", required=True, metavar="DIR", help="a new folder, or an unfinished one to resume")
-    options.add_reading(add)
-    heldout = parser.add_mutually_exclusive_group().add_argument
-    heldout(
-        "--heldout-share", type=float, metavar="X", help="the share to hold out (default: 0.05)"
-    )
-    heldout("--heldout-path", metavar="SRC", help="hold out this source instead of a share")
-    heldout("--evaluation-only", action="store_true", help="write only a split to score")
-    add(
-        "--separator",
-        action=argparse.BooleanOptionalAction,
-        help="put EOS after each document (default: yes, unless scoring a zero-shot set)",
+    flags.add_fields(parser, DataConfig, " ".join(options.READING) + " separator")
+    heldout = parser.add_mutually_exclusive_group()
+    flags.add_fields(heldout, DataConfig, "heldout_share heldout_path")
+    heldout.add_argument(
+        "--evaluation-only", action="store_true", help="write only a split to score"
     )
     add("--workers", type=int, default=0, metavar="N", help="batches tokenised at once")
     add("--json", action="store_true", help="print the manifest")

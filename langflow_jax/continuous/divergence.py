@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from langflow_jax.continuous.noising import Latent
-from langflow_jax.randomness import Keys
+from langflow_jax.parallel.randomness import Keys
 
 Field = Callable[[Latent], tuple[Latent, Float[Array, "batch length"]]]
 """z → (f(z), the known part of each position's divergence). Rows must not interact."""

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from langflow_jax import randomness
 from langflow_jax.continuous.divergence import Mask
-from langflow_jax.continuous.noising import Gamma, Latent, alpha, noise, sigma, signal_to_noise
+from langflow_jax.continuous.noising import Gamma, Latent, alpha, noise, sigma, sqrt_snr
 from langflow_jax.continuous.schedules import Schedule
 from langflow_jax.continuous.solvers import integrate
-from langflow_jax.randomness import Keys
+from langflow_jax.parallel import randomness
+from langflow_jax.parallel.randomness import Keys
 
 Terms = dict[str, Float[Array, " batch"]]
 
@@ -40,7 +40,7 @@ def ode_terms(
         f, divergence = flow(sigma(gamma) * state[0], jnp.full(len(e), gamma), call)
         return f, -sigma(gamma) * divergence
 
-    y = signal_to_noise(schedule(jnp.zeros((), e.dtype))) * e + epsilon
+    y = sqrt_snr(schedule(jnp.zeros((), e.dtype))) * e + epsilon
     y, integral = integrate(velocity, (y, jnp.zeros(len(e), e.dtype)), schedule, intervals)
     prior = jnp.sum((y - epsilon) * (y + epsilon) / 2, (1, 2), where=mask[..., None])
     return {"integral": integral, "prior": prior}

@@ -5,7 +5,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 Latent = Float[Array, "batch length dimension"]
-Gamma = Float[Array, " batch"]
+Gamma = Float[Array, " batch"] | Float[Array, "batch length"]
+"""γ = −log SNR, for each row or for each position."""
+
+
+def per_position(gamma: Gamma) -> Float[Array, "batch #length 1"]:
+    """γ in the shape that broadcasts against a latent."""
+    return gamma.reshape(len(gamma), -1, 1)
 
 
 def alpha(gamma: Float[Array, "..."]) -> Float[Array, "..."]:
@@ -18,19 +24,19 @@ def sigma(gamma: Float[Array, "..."]) -> Float[Array, "..."]:
     return alpha(-gamma)
 
 
-def signal_to_noise(gamma: Float[Array, "..."]) -> Float[Array, "..."]:
-    """s = α/σ = exp(−γ/2), the time in which the flow is dy/ds = ẑ for y = z/σ."""
+def sqrt_snr(gamma: Float[Array, "..."]) -> Float[Array, "..."]:
+    """s = √SNR = α/σ = exp(−γ/2), the time in which the flow is dy/ds = ẑ for y = z/σ."""
     return jnp.exp(-gamma / 2)
 
 
-def evidence(gamma: Float[Array, "..."]) -> Float[Array, "..."]:
+def alpha_over_variance(gamma: Float[Array, "..."]) -> Float[Array, "..."]:
     """α/σ². For embeddings of equal norm, log q(z | token v) = (α/σ²)·z·E_v + constant."""
-    return signal_to_noise(gamma) / sigma(gamma)
+    return sqrt_snr(gamma) / sigma(gamma)
 
 
 def noise(e: Latent, gamma: Gamma, epsilon: Latent) -> Latent:
-    """z = αe + σε, with one γ for each row."""
-    gamma = gamma[:, None, None]
+    """z = αe + σε."""
+    gamma = per_position(gamma)
     return alpha(gamma) * e + sigma(gamma) * epsilon
 
 

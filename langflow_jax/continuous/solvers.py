@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from langflow_jax.continuous.noising import Gamma, Latent, sigma, signal_to_noise
-from langflow_jax.randomness import Keys, fold, normal
+from langflow_jax.continuous.noising import Gamma, Latent, sigma, sqrt_snr
+from langflow_jax.parallel.randomness import Keys, fold, normal
 
 State = TypeVar("State")
 Grid = Float[Array, " points"]
@@ -26,7 +26,7 @@ def heun_step(
     gammas: Float[Array, " 2"],
 ) -> State:
     """One step of Heun's method in s for d(state)/ds = velocity(state, γ, stage)."""
-    (h,) = jnp.diff(signal_to_noise(gammas))
+    (h,) = jnp.diff(sqrt_snr(gammas))
 
     def advance(slope: State) -> State:
         return jax.tree.map(lambda x, dx: x + h * dx, state, slope)
@@ -71,13 +71,13 @@ def _march(
 
 def euler(denoise: Denoise, z: Latent, grid: Grid) -> tuple[Latent, Latent]:
     """The published sampler: y ← y + (s′ − s)·ẑ."""
-    s = signal_to_noise(grid)
+    s = sqrt_snr(grid)
     return _march(denoise, z, grid, lambda y, prediction, _, i: y + (s[i + 1] - s[i]) * prediction)
 
 
 def dpm_solver(denoise: Denoise, z: Latent, grid: Grid) -> tuple[Latent, Latent]:
     """DPM-Solver++(2M) (Lu et al., 2022): Euler, with ẑ extrapolated to the interval's middle γ."""
-    s = signal_to_noise(grid)
+    s = sqrt_snr(grid)
 
     def move(y: Latent, prediction: Latent, previous: Latent, i: Array) -> Latent:
         reach = jnp.where(i > 0, (grid[i + 1] - grid[i]) / (grid[i] - grid[i - 1]) / 2, 0)
@@ -93,7 +93,7 @@ def ancestral(
 
     A `noise` of 0 is Euler's method, and 1 draws from the forward process's own posterior.
     """
-    s = signal_to_noise(grid)
+    s = sqrt_snr(grid)
 
     def move(y: Latent, prediction: Latent, _: Latent, i: Array) -> Latent:
         log_kept = noise * (grid[i + 1] - grid[i]) / 2
@@ -114,7 +114,7 @@ def heun(denoise: Denoise, z: Latent, grid: Grid) -> tuple[Latent, Latent]:
 
         gammas = jnp.stack([grid[i], grid[i + 1]])
         moved = heun_step(velocity, y, gammas)
-        return moved, (moved - y) / jnp.diff(signal_to_noise(gammas))
+        return moved, (moved - y) / jnp.diff(sqrt_snr(gammas))
 
     y, c = jax.lax.fori_loop(0, len(grid) - 1, step, (z / sigma(grid[0]), jnp.zeros_like(z)))
     return sigma(grid[-1]) * y, c

@@ -8,7 +8,6 @@ from etils import epath
 from fsspec.utils import infer_compression
 from jaxtyping import Bool, Int, UInt64
 
-from langflow_jax import heartbeat, storage
 from langflow_jax.data import listing, revision_1
 from langflow_jax.data.config import ARRAYS, DataConfig
 from langflow_jax.data.formats import format_of
@@ -17,6 +16,8 @@ from langflow_jax.data.recipes import names_files
 from langflow_jax.data.rows import Batch, Indices, Rows, map_array, rows_from_array, share_label
 from langflow_jax.data.tokenizer import Ids
 from langflow_jax.errors import UserError, require
+from langflow_jax.io import storage
+from langflow_jax.parallel import heartbeat
 
 STRETCH = 1024
 """Tokens of a stream that are held out together."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from etils import epath
 
-from langflow_jax import limits, storage
+from langflow_jax import limits
 from langflow_jax.data import arrays, labels
 from langflow_jax.data.config import READING, DataConfig
 from langflow_jax.data.gathering import gather, gather_classes
@@ -21,6 +21,7 @@ from langflow_jax.data.splitting import HELDOUT, TRAIN
 from langflow_jax.data.tokenizer import Tokenizer
 from langflow_jax.data.tokenizer_names import comes_from_corpus, get_tokenizer
 from langflow_jax.errors import UserError, require
+from langflow_jax.io import storage
 from langflow_jax.options import idle_if, refuse_idle
 
 Notice = Callable[[tuple[str, ...]], None]

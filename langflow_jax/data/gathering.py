@@ -6,7 +6,6 @@ from typing import Any
 
 from etils import epath
 
-from langflow_jax import storage
 from langflow_jax.data import labels, listing, revision_1, sources
 from langflow_jax.data.config import DataConfig
 from langflow_jax.data.readers import Part
@@ -14,6 +13,7 @@ from langflow_jax.data.recipes import find_recipe, names_files, recipe_text
 from langflow_jax.data.sources import Source
 from langflow_jax.data.splitting import HELDOUT, TRAIN, Passage, Text, all_to, hold_out
 from langflow_jax.errors import require
+from langflow_jax.io import storage
 
 LISTED_FILES = 1000
 

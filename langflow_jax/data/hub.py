@@ -7,12 +7,12 @@ from typing import Any
 
 from etils import epath
 
-from langflow_jax import heartbeat
 from langflow_jax.data.config import DataConfig
 from langflow_jax.data.formats import format_of, opened
 from langflow_jax.data.listing import SPLIT_WORDS
 from langflow_jax.data.readers import read_file
 from langflow_jax.errors import UserError, require
+from langflow_jax.parallel import heartbeat
 
 # The Hub's own Parquet conversion comes first, since its layout is always CONFIG/SPLIT/N.parquet.
 # A private set has none. It cuts a split at 5 GB, and then puts every split of that configuration,

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from langflow_jax import heartbeat, storage
 from langflow_jax.data import readers
 from langflow_jax.data.config import DataConfig
 from langflow_jax.data.readers import Part
 from langflow_jax.data.rows import Batch, Indices, Rows, share_label
 from langflow_jax.data.sources import Source
 from langflow_jax.errors import UserError, require
+from langflow_jax.io import storage
+from langflow_jax.parallel import heartbeat
 
 MOST_CLASSES = 256
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from etils import epath
 from fsspec.utils import glob_translate
 
-from langflow_jax import storage
 from langflow_jax.data.tokenizer import DESCRIPTION
 from langflow_jax.errors import UserError, require
+from langflow_jax.io import storage
 
 log = logging.getLogger(__name__)
 

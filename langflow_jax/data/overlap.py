@@ -15,10 +15,10 @@ import numpy as np
 from etils import epath
 from jaxtyping import Float, Int, UInt64
 
-from langflow_jax import storage
 from langflow_jax.data.rows import Rows
 from langflow_jax.data.tokenizer import Ids, Tokenizer
 from langflow_jax.errors import UserError
+from langflow_jax.io import storage
 
 Hashes = UInt64[np.ndarray, " spans"]
 Shares = Float[np.ndarray, " 2"]

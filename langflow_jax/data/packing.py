@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from langflow_jax import storage
 from langflow_jax.data.rows import Batch, Indices, Rows, chunks
 from langflow_jax.data.tokenizer import Ids, Tokenizer
 from langflow_jax.errors import UserError
+from langflow_jax.io import storage
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,6 @@ from etils import epath
 from jaxtyping import Int
 from tqdm import tqdm
 
-from langflow_jax import heartbeat, storage
-from langflow_jax.cache import cache_dir
 from langflow_jax.data.prepared import (
     ENDS_DTYPE,
     FORMAT,
@@ -35,6 +33,9 @@ from langflow_jax.data.subwords import train_sentencepiece
 from langflow_jax.data.tokenizer import DESCRIPTION, Characters, Ids, Tokenizer
 from langflow_jax.data.tokenizer_names import FILES, load_tokenizer, size_to_train
 from langflow_jax.errors import UserError
+from langflow_jax.io import storage
+from langflow_jax.io.cache import cache_dir
+from langflow_jax.parallel import heartbeat
 
 log = logging.getLogger(__name__)
 

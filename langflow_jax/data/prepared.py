@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from langflow_jax import storage
 from langflow_jax.data.packing import Stream, pack
 from langflow_jax.data.rows import Rows, share_label
 from langflow_jax.data.splitting import HELDOUT
 from langflow_jax.data.tokenizer import Tokenizer
 from langflow_jax.data.tokenizer_names import load_tokenizer
 from langflow_jax.errors import UserError
+from langflow_jax.io import storage
 
 FORMAT, VERSION = "langflow-jax corpus", 1
 MANIFEST = "manifest.json"

@@ -11,10 +11,11 @@ from typing import Any
 
 from etils import epath
 
-from langflow_jax import heartbeat, limits
+from langflow_jax import limits
 from langflow_jax.data.config import ARRAYS, DataConfig
 from langflow_jax.data.formats import format_of, opened, require_prose
 from langflow_jax.errors import UserError, require
+from langflow_jax.parallel import heartbeat
 
 Part = tuple[str, bool]
 """A stretch of a document, and whether it is the last. Most documents are one part."""

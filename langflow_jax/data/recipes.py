@@ -12,8 +12,6 @@ from pathlib import PurePosixPath
 
 from etils import epath
 
-from langflow_jax import storage
-from langflow_jax.cache import cache_dir
 from langflow_jax.data import hub, listing, readers, sources
 from langflow_jax.data.config import DataConfig
 from langflow_jax.data.detokenise import DETOKENISERS
@@ -22,6 +20,8 @@ from langflow_jax.data.readers import Part
 from langflow_jax.data.sources import Source
 from langflow_jax.data.splitting import HELDOUT, TRAIN, Passage, Text, all_to
 from langflow_jax.errors import UserError
+from langflow_jax.io import storage
+from langflow_jax.io.cache import cache_dir
 
 log = logging.getLogger(__name__)
 

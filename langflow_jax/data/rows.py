@@ -9,8 +9,10 @@ import numpy as np
 from etils import epath
 from jaxtyping import Bool, Int
 
-from langflow_jax import heartbeat, limits, storage
+from langflow_jax import limits
 from langflow_jax.errors import UserError
+from langflow_jax.io import storage
+from langflow_jax.parallel import heartbeat
 
 Indices = Int[np.ndarray, " rows"]
 Tokens = Int[np.ndarray, "rows length"]

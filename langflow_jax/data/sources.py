@@ -9,12 +9,12 @@ from typing import Any
 
 from etils import epath
 
-from langflow_jax import storage
 from langflow_jax.data import hub, listing, python_docs, readers
 from langflow_jax.data.config import FORMATS, DataConfig
 from langflow_jax.data.formats import format_of
 from langflow_jax.data.readers import Part
 from langflow_jax.errors import UserError, require
+from langflow_jax.io import storage
 
 log = logging.getLogger(__name__)
 

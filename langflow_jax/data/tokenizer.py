@@ -11,8 +11,8 @@ import numpy as np
 from etils import epath
 from jaxtyping import Bool, Int
 
-from langflow_jax import storage
 from langflow_jax.errors import UserError
+from langflow_jax.io import storage
 
 Ids = Int[np.ndarray, " tokens"]
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from etils import epath
 
-from langflow_jax import limits, storage
+from langflow_jax import limits
 from langflow_jax.data.subwords import HuggingFace, SentencePiece
 from langflow_jax.data.tokenizer import DESCRIPTION, Bytes, Characters, Text8, Tokenizer
 from langflow_jax.errors import UserError
+from langflow_jax.io import storage
 
 _BUILT_IN = {"bytes": Bytes, "text8": Text8}
 _ROLES = ("bos", "eos", "mask", "unk", "pad", "sep")

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int, Key
 
-from langflow_jax import sharding
 from langflow_jax.discrete.kernels import Ids, Time, Vectors
-from langflow_jax.randomness import Keys
+from langflow_jax.parallel import sharding
+from langflow_jax.parallel.randomness import Keys
 
 Block = Float[Array, "tokens states"]
 Instant = Float[Array, ""]

@@ -10,8 +10,8 @@ import numpy as np
 from jax.scipy import special, stats
 from jaxtyping import Array, Float, Int
 
-from langflow_jax import randomness
-from langflow_jax.randomness import Keys
+from langflow_jax.parallel import randomness
+from langflow_jax.parallel.randomness import Keys
 
 CONTENDERS = 8
 """Coordinates of y, beside x₀'s, that a softmax at a temperature near 0.001 can notice."""

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from langflow_jax import randomness
 from langflow_jax.discrete.blocks import Blockwise
 from langflow_jax.discrete.draws import from_weights
 from langflow_jax.discrete.kernels import (
@@ -25,7 +24,8 @@ from langflow_jax.discrete.kernels import (
 )
 from langflow_jax.nn.products import matmul
 from langflow_jax.nn.vocabulary import walk
-from langflow_jax.randomness import Keys
+from langflow_jax.parallel import randomness
+from langflow_jax.parallel.randomness import Keys
 
 Pair = Float[Array, "... 2"]
 

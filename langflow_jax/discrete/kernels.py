@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax.scipy.special import xlogy
 from jaxtyping import Array, Float, Int
 
-from langflow_jax import randomness
-from langflow_jax.randomness import Keys
+from langflow_jax.parallel import randomness
+from langflow_jax.parallel.randomness import Keys
 
 Vectors = Float[Array, "... states"]
 Ids = Int[Array, "..."]
@@ -71,8 +71,9 @@ class Resampling:
         return self.carry(one_hot(x, self), time, 1)
 
     def corrupt(self, x: Int[Array, "batch length"], time: Time, keys: Keys) -> Ids:
+        """Each position may have a time of its own."""
         whether, which = randomness.split(keys, 2)
-        lost = randomness.uniform(whether, x.shape[1]) < -jnp.expm1(-time)[:, None]
+        lost = randomness.uniform(whether, x.shape[1]) < -jnp.expm1(-time).reshape(len(x), -1)
         if self.mask_id is not None:
             return jnp.where(lost, self.mask_id, x)
         return jnp.where(lost, randomness.integers(which, self.states, x.shape[1]), x)

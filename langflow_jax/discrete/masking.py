@@ -9,9 +9,9 @@ import numpy as np
 from jax.scipy import stats
 from jaxtyping import Array, Bool, Float, Int
 
-from langflow_jax import randomness
 from langflow_jax.discrete.draws import NEVER, categorical
-from langflow_jax.randomness import Keys
+from langflow_jax.parallel import randomness
+from langflow_jax.parallel.randomness import Keys
 
 State = TypeVar("State")
 Positions = Bool[Array, "batch ... size"]

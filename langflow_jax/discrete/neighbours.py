@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Int
 
-from langflow_jax.contexts import Table
+from langflow_jax.data.contexts import Table
 from langflow_jax.errors import UserError, require
 
 

@@ -10,12 +10,12 @@ from jaxtyping import Float
 
 from langflow_jax.data import Rows, Tokenizer
 from langflow_jax.errors import require
-from langflow_jax.evaluation import journal, sampling
+from langflow_jax.evaluation import journal
 from langflow_jax.evaluation.likelihood import perplexity, ratio_stderr
-from langflow_jax.evaluation.runner import Runner
-from langflow_jax.evaluation.sampling import Row
 from langflow_jax.evaluation.scorer import Scorer
-from langflow_jax.objectives.base import Sampling
+from langflow_jax.parallel.batching import Runner
+from langflow_jax.sampling import generate
+from langflow_jax.sampling.generate import Row, Sampling
 
 NGRAM = 4
 
@@ -73,19 +73,25 @@ def quality(rows: Sequence[Row], texts: Sequence[str], scorer: Scorer | None) ->
 def protocol(how: Sampling) -> dict[str, Any]:
     """The sampler, its calls and length, and the `options` that are not at their defaults."""
     options = {
-        field.name: getattr(value, "__name__", "custom") if callable(value) else value
-        for field in dataclasses.fields(how)
-        if field.default not in (dataclasses.MISSING, value := getattr(how, field.name))
+        name: getattr(value, "__name__", "custom") if callable(value) else value
+        for name, value in generate.changed_options(how.sampler).items()
     }
-    return {"sampler": how.sampler, "calls": how.steps, "length": how.length, "options": options}
+    return {
+        "sampler": how.sampler.name,
+        "calls": how.steps,
+        "length": how.length,
+        "options": options,
+    }
 
 
 def draw(runner: Runner, count: int, how: Sampling, seed: int, identity: str | None) -> list[Row]:
     """The samples that `sample` gives. With the weights' `identity`, the work can resume."""
-    if identity and not any(map(callable, vars(how).values())):  # A function has no identity.
+    if identity and not any(
+        map(callable, vars(how.sampler).values())
+    ):  # A function has no identity.
         runner = journal.resuming(runner, [identity, protocol(how), seed])
     with journal.until_finished():
-        return [row for batch in sampling.generate(runner, count, how, seed) for row in batch]
+        return [row for batch in generate.samples(runner, count, how, seed) for row in batch]
 
 
 def real_quality(
@@ -95,7 +101,7 @@ def real_quality(
     count = min(count, len(rows))
     tokens, mask = rows.read(np.arange(count) * len(rows) // count)
     real = [(row if mask is None else row[mask[i]])[:length] for i, row in enumerate(tokens)]
-    return quality(real, [sampling.show(row, tokenizer) for row in real], scorer)
+    return quality(real, [generate.show(row, tokenizer) for row in real], scorer)
 
 
 def require_mauve() -> None:

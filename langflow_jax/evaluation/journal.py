@@ -15,9 +15,10 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from langflow_jax.cache import cache_dir
-from langflow_jax.evaluation.runner import Runner
-from langflow_jax.storage import digest
+from langflow_jax import plugins
+from langflow_jax.io.cache import cache_dir
+from langflow_jax.io.storage import digest
+from langflow_jax.parallel.batching import Runner
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,8 @@ class _Resuming(Runner):
     def batches(
         self, function: Callable, inputs: Callable[[np.ndarray], tuple], jobs: range, size: int
     ) -> Iterator[Any]:
-        whole = [self.identity, repr(jobs), size, _program(), jax.process_index()]
+        whole = [self.identity, repr(jobs), size, jax.process_index()]
+        whole += [_program(), plugins.fingerprint()]
         _open.get().append(path := cache_dir() / "journals" / f"{digest(whole)}.jsonl")
         if done := _recover(path):
             log.info("Resuming after %d rows.", min(len(done) * size, len(jobs)))

@@ -9,14 +9,17 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from langflow_jax import limits, randomness, sharding
+from langflow_jax import limits
 from langflow_jax.data import Rows, Sketch, Tokenizer, rows_from_array
 from langflow_jax.errors import require
 from langflow_jax.evaluation import conditions, journal
-from langflow_jax.evaluation.runner import Runner, check_seed
-from langflow_jax.objectives.base import Batch, Effort, Objective, Scoring, Terms, Tokens
-from langflow_jax.objectives.blueprint import Blueprint, Weights
+from langflow_jax.models.base import Batch, Tokens
+from langflow_jax.nn.weights import Weights
+from langflow_jax.objectives.base import Scoring, Terms
 from langflow_jax.options import Idle, idle_if
+from langflow_jax.parallel import randomness, sharding
+from langflow_jax.parallel.batching import Runner, check_seed
+from langflow_jax.spec import ModelSpec
 
 Results = dict[str, np.ndarray]
 
@@ -70,9 +73,9 @@ class Likelihood:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def score_batch(
-    blueprint: Blueprint,
+    spec: ModelSpec,
+    estimator: str,
     scoring: Scoring,
-    effort: Effort,
     seed: Int[Array, ""],
     weights: Weights,
     tokens: Tokens,
@@ -82,9 +85,10 @@ def score_batch(
 ) -> Terms:
     """Each row's terms and its count of scored `tokens`. Its noise follows its name and repeat."""
     keys = jax.vmap(jax.random.fold_in)(randomness.row_keys(jax.random.key(seed), names), repeats)
-    batch, objective = Batch(tokens, mask, keys), blueprint.objective
-    terms = objective.nll(blueprint.bind(blueprint.for_inference(weights)), batch, scoring, effort)
-    return sharding.whole(terms | {"tokens": objective.scored(batch).sum(1)})
+    batch, objective = Batch(tokens, mask, keys), spec.objective
+    model = spec.bind(spec.for_inference(weights))
+    terms = objective.estimators[estimator].nll(model, batch, scoring)
+    return sharding.replicate(terms | {"tokens": objective.scored(batch).sum(1)})
 
 
 def perplexity(nll: float) -> float:
@@ -98,10 +102,10 @@ def ratio_stderr(totals: Float[np.ndarray, " rows"], counts: Int[np.ndarray, " r
     return math.sqrt((residuals**2).sum() * size / max(size - 1, 1)) / int(counts.sum())
 
 
-def idle(objective: Objective, estimator: str | None) -> Idle:
+def idle(spec: ModelSpec, estimator: str | None) -> Idle:
     """The options of a likelihood that do nothing for this model."""
-    method = objective.estimators.get(estimator or next(iter(objective.estimators), ""))
-    one_pass = not vars(objective).get("self_conditioning")
+    estimators, one_pass = spec.objective.estimators, not spec.abstract.self_conditioned
+    method = estimators.get(estimator or next(iter(estimators), ""))
     return {
         **idle_if(method and method.kind == "exact", "steps", "on an exact likelihood"),
         **idle_if(one_pass, "no_self_conditioning", "on a model without self-conditioning"),
@@ -110,18 +114,17 @@ def idle(objective: Objective, estimator: str | None) -> Idle:
 
 def require_finite(runner: Runner, weights: dict[str, np.ndarray]) -> None:
     """Refuses weights that overflow, from which a sampler would draw rows without complaint."""
-    blueprint = runner.blueprint
+    spec = runner.spec
     gains = (np.linalg.norm(x, axis=0) for name, x in weights.items() if name.endswith(".kernel"))
     with np.errstate(over="ignore"):
         tame = all(gain.max() <= SAFE_GAIN for gain in gains)
-    if tame and all(np.abs(weights[x]).max() <= SAFE_WEIGHT for x in blueprint.parameter_names()):
+    tame = tame and all(np.abs(weights[name]).max() <= SAFE_WEIGHT for name in spec.names())
+    if tame or not (estimator := spec.monitor()):
         return
-    ids = [x for x in range(min(blueprint.alphabet.size, 64)) if x != blueprint.alphabet.mask_id]
-    rows = rows_from_array(np.resize(ids, (1, blueprint.alphabet.length)))
-    scoring, once = Scoring(blueprint.objective.monitor()), (np.zeros(1, int), np.zeros(1, int))
-    (results,) = _score(
-        runner, rows, None, scoring, np.uint32(0), [(*once, Effort(4))], runner.mesh.size, None
-    )
+    ids = [x for x in range(min(spec.vocabulary.size, 64)) if x != spec.vocabulary.mask_id]
+    rows = rows_from_array(np.resize(ids, (1, spec.vocabulary.length)))
+    once = np.zeros(1, int), np.zeros(1, int), Scoring(4)
+    (results,) = _score(runner, rows, None, estimator, np.uint32(0), [once], runner.mesh.size, None)
     require(
         np.isfinite(_total(results)).all(),
         "The model's output is not finite: the weights have diverged. Use an earlier checkpoint.",
@@ -149,20 +152,21 @@ def estimate(
     solver's steps; `checks=False` skips both. A row's noise follows the seed and its entry in
     `names`, by default its index. With the weights' `identity`, an interrupted call resumes.
     """
-    objective = runner.blueprint.objective
-    require(objective.estimators, f"{objective.name} only samples. Score its teacher instead.")
+    objective = runner.spec.objective
+    require(objective.estimators, f"{objective.name} only samples, and has no likelihood.")
     estimator = estimator or next(iter(objective.estimators))
     require(
         estimator in objective.estimators,
         f"{objective.name} has no estimator {estimator!r}; "
         f"choose from {', '.join(objective.estimators)}.",
     )
-    method, scoring = objective.estimators[estimator], Scoring(estimator, self_conditioning)
+    method = objective.estimators[estimator]
+    scoring = functools.partial(Scoring, self_conditioning=self_conditioning)
     limits.check_count("The number of steps", steps, limits.STEPS)
     steps = 1 if method.kind == "exact" else steps or method.steps
     count = len(chosen := conditions.choose_rows(len(rows), count, seed))
     protocol = rows.protocol | {"objective": objective.name, "estimator": estimator}
-    two_pass = self_conditioning and bool(vars(objective).get("self_conditioning"))
+    two_pass = self_conditioning and runner.spec.abstract.self_conditioned
     protocol |= {"steps": steps, "seed": seed, "self_conditioning": two_pass}
     if count < len(rows):
         protocol["sampled_from"] = len(rows)
@@ -176,17 +180,17 @@ def estimate(
     again = np.arange(repeated) * count // max(repeated, 1)
     # With fewer rows than repeats, a row is repeated several times.
     repeats = 1 + np.arange(repeated) - np.searchsorted(again, again)
-    passes = [(np.r_[chosen, chosen[again]], np.r_[np.zeros(count, int), repeats], Effort(steps))]
+    passes = [(np.r_[chosen, chosen[again]], np.r_[np.zeros(count, int), repeats], scoring(steps))]
     if checked:
         some = (chosen[np.arange(checked) * count // checked], np.zeros(checked, int))
-        passes += [(*some, Effort(steps, True)), (*some, Effort(steps // 2, True))]
+        passes += [(*some, scoring(steps, True)), (*some, scoring(steps // 2, True))]
 
     # The checks run in batches of the same shape, which must not dwarf the work itself.
     size = runner.rows_at_once(
         max(count // 8, checked) if checked else count + repeated, rows.length
     )
     work = identity and [identity, rows.fingerprint, protocol, count]
-    first, *halving = _score(runner, rows, names, scoring, check_seed(seed), passes, size, work)
+    first, *halving = _score(runner, rows, names, estimator, check_seed(seed), passes, size, work)
 
     tokens = first.pop("tokens")[:count].astype(np.int64)
     require(
@@ -233,26 +237,26 @@ def _score(
     runner: Runner,
     rows: Rows,
     names: np.ndarray | None,
-    scoring: Scoring,
+    estimator: str,
     seed: np.uint32,
-    passes: list[tuple[np.ndarray, np.ndarray, Effort]],
+    passes: list[tuple[np.ndarray, np.ndarray, Scoring]],
     size: int,
     identity: Any,
 ) -> list[Results]:
-    """The results of each pass, which is some row indices, their repeat numbers and an effort."""
+    """The results of each pass, which is some row indices, their repeat numbers and a scoring."""
 
     def inputs(indices: np.ndarray, repeats: np.ndarray, jobs: np.ndarray) -> tuple:
         named = indices[jobs] if names is None else names[indices[jobs]]
         tokens, mask = rows.read(indices[jobs])
-        runner.blueprint.alphabet.check(tokens if mask is None else tokens[mask])
+        runner.spec.vocabulary.check(tokens if mask is None else tokens[mask])
         return tokens, mask, np.uint32(named), np.uint32(repeats[jobs])
 
     results, total = [], sum(len(indices) for indices, _, _ in passes)
     with journal.until_finished(), runner.bar(total, "row") as bar:
-        for number, (indices, repeats, effort) in enumerate(passes):
+        for number, (indices, repeats, scoring) in enumerate(passes):
             batches = []
             for batch in journal.resuming(runner, identity and [identity, number]).batches(
-                functools.partial(score_batch, runner.blueprint, scoring, effort, seed),
+                functools.partial(score_batch, runner.spec, estimator, scoring, seed),
                 functools.partial(inputs, indices, repeats),
                 range(len(indices)),
                 size,

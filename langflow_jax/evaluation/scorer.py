@@ -11,14 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from langflow_jax import model_files, sharding, storage
 from langflow_jax.data import Tokenizer, get_tokenizer
 from langflow_jax.errors import require
-from langflow_jax.evaluation.gpt2 import GPT2
-from langflow_jax.evaluation.runner import Runner, inference_mesh
+from langflow_jax.io import model_files, storage
+from langflow_jax.io.gpt2 import GPT2
+from langflow_jax.io.storage import as_path
 from langflow_jax.nn.vocabulary import cross_entropy
-from langflow_jax.objectives.blueprint import Weights
-from langflow_jax.storage import as_path
+from langflow_jax.nn.weights import Weights
+from langflow_jax.parallel import sharding
+from langflow_jax.parallel.batching import Runner, inference_mesh
 
 DEFAULT = "openai-community/gpt2-large"
 LONGEST = 1024
@@ -64,15 +65,7 @@ def _read_batch(
     scored = jnp.arange(tokens.shape[1]) < counts[:, None]
     nats = logits.map(cross_entropy, jnp.roll(tokens, -1, 1), where=scored)
     features = jnp.take_along_axis(logits.features, last[:, None, None], 1)[:, 0]
-    return sharding.whole((nats, features))
-
-
-class _Runner(Runner):
-    """Has no blueprint, which only the choice of a batch size would need."""
-
-    def tokens_at_once(self, sampling: object) -> int:
-        # Float32 attention over 8 rows of 1,024 tokens takes 0.7 GB in GPT-2 Large.
-        return 2048 if jax.default_backend() == "cpu" else 8192
+    return sharding.replicate((nats, features))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,12 +96,12 @@ class Scorer:
         weights = network.weights(model_files.read_tensors(folder / model_files.WEIGHTS), name)
         mesh = inference_mesh(weights)
         placed = sharding.put_weights(weights, mesh)
-        runner = _Runner(None, placed, mesh, batch_size=batch_size)  # type: ignore[arg-type]
+        runner = Runner(network, placed, mesh, batch_size=batch_size)
         return cls(name, network, tokenizer, runner)
 
     def read(self, texts: Sequence[str]) -> Reading:
         """Scores each text by itself, with no BOS added."""
-        longest = min(LONGEST, self.network.context)
+        longest = min(LONGEST, self.network.network.learned_positions)
         rows = [ids[:longest] for ids in encode_spelt(self.tokenizer, texts)]
         # Attention is causal, so the padding at the end changes nothing.
         width = min(longest, 32 * (max(map(len, rows)) // 32 + 1))

@@ -10,7 +10,7 @@ from langflow_jax.data import Tokenizer, rows_from_array
 from langflow_jax.data.readers import text_of
 from langflow_jax.errors import require
 from langflow_jax.evaluation.likelihood import Likelihood
-from langflow_jax.evaluation.templates import needed
+from langflow_jax.sampling.prompts import needed
 
 
 class Windows:

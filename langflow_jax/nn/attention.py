@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from langflow_jax import sharding
+from langflow_jax.parallel import sharding
 
 Heads = Float[Array, "batch length heads channels"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Sight:
+class AttentionMask:
     """Which keys each query attends to. By default, all."""
 
     causal: bool = False
@@ -37,6 +37,9 @@ class Sight:
         if self.keys is None:
             return None if fixed is None else jnp.asarray(fixed)[None, None]
         return self.keys[:, None, None] & (True if fixed is None else fixed)
+
+
+EVERYTHING = AttentionMask()
 
 
 class Cache(NamedTuple):
@@ -118,53 +121,57 @@ def recording() -> Iterator[Collection[Use]]:
         _uses.reset(token)
 
 
-def attend(q: Heads, k: Heads, v: Heads, sight: Sight) -> Heads:
-    """softmax(q·k/√d)·v, by a fused kernel where there is one."""
-    _, length, _, channels = q.shape
-    kernel = fused_kernel(q.dtype, length, channels) if sight.fused else None
+def attend(q: Heads, k: Heads, v: Heads, mask: AttentionMask) -> Heads:
+    """softmax(q·k/√d)·v, by a fused kernel where there is one. Heads may share their k and v."""
+    _, length, heads, channels = q.shape
+    if (group := heads // k.shape[2]) > 1:
+        k, v = jnp.repeat(k, group, 2), jnp.repeat(v, group, 2)
+    kernel = fused_kernel(q.dtype, length, channels) if mask.fused else None
     if kernel is None or q.shape != k.shape:
-        return plain_attention(q, k, v, sight)
-    use = Use(kernel, length, channels, sight.causal, sight.keys is not None, sight.pattern)
+        return plain_attention(q, k, v, mask)
+    use = Use(kernel, length, channels, mask.causal, mask.keys is not None, mask.pattern)
     _uses.get({})[str(use)] = use
-    return kernel(q, k, v, sight)
+    return kernel(q, k, v, mask)
 
 
-def plain_attention(q: Heads, k: Heads, v: Heads, sight: Sight) -> Heads:
+def plain_attention(q: Heads, k: Heads, v: Heads, mask: AttentionMask) -> Heads:
     """The reference form, with the softmax in at least float32."""
     wide = jnp.promote_types(q.dtype, jnp.float32)
     precision = "highest" if q.dtype == wide else None
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, precision=precision, preferred_element_type=wide)
     scores = scores * q.shape[-1] ** -0.5
-    if (allowed := sight.allowed(q.shape[1], k.shape[1])) is not None:
+    if (allowed := mask.allowed(q.shape[1], k.shape[1])) is not None:
         scores = jnp.where(allowed, scores, -1e30)
     weights = jax.nn.softmax(scores).astype(v.dtype)
     return jnp.einsum("bhqk,bkhd->bqhd", weights, v, precision=precision)
 
 
-def cudnn_attention(q: Heads, k: Heads, v: Heads, sight: Sight) -> Heads:
+def cudnn_attention(q: Heads, k: Heads, v: Heads, mask: AttentionMask) -> Heads:
     """cuDNN's flash attention, for Ampere and later GPUs."""
     batch, length = q.shape[:2]
 
     def rows(q: Heads, k: Heads, v: Heads, real: Bool[Array, "batch length"] | None) -> Heads:
-        mask = Sight(pattern=sight.pattern, keys=real).allowed(length, length)
-        if mask is not None:
-            mask = jnp.broadcast_to(mask, (len(mask), 1, length, length))
+        allowed = AttentionMask(pattern=mask.pattern, keys=real).allowed(length, length)
+        if allowed is not None:
+            allowed = jnp.broadcast_to(allowed, (len(allowed), 1, length, length))
         return jax.nn.dot_product_attention(
-            q, k, v, mask=mask, is_causal=sight.causal, implementation="cudnn"
+            q, k, v, mask=allowed, is_causal=mask.causal, implementation="cudnn"
         )
 
     # JAX's own partitioning of this call puts an address in the program, and so defeats the cache.
-    real = None if sight.keys is None else jnp.broadcast_to(sight.keys, (batch, length))
+    real = None if mask.keys is None else jnp.broadcast_to(mask.keys, (batch, length))
     return sharding.on_each_device(rows, sharding.ROWS, sharding.ROWS)(q, k, v, real)
 
 
-def splash_attention(q: Heads, k: Heads, v: Heads, sight: Sight, interpret: bool = False) -> Heads:
+def splash_attention(
+    q: Heads, k: Heads, v: Heads, mask: AttentionMask, interpret: bool = False
+) -> Heads:
     """The TPU's block-sparse flash attention. `interpret` runs the kernel on any device."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     batch, length, heads, channels = q.shape
-    fixed = sight.fixed(length, length)
-    mask = splash.FullMask((length, length)) if fixed is None else splash.NumpyMask(fixed)
+    fixed = mask.fixed(length, length)
+    pattern = splash.FullMask((length, length)) if fixed is None else splash.NumpyMask(fixed)
     block = int(np.gcd(length, 512))
     sizes = splash.BlockSizes(
         block_q=block,
@@ -176,7 +183,7 @@ def splash_attention(q: Heads, k: Heads, v: Heads, sight: Sight, interpret: bool
 
     def rows(q: Heads, k: Heads, v: Heads, real: Int[Array, "batch length"] | None) -> Heads:
         kernel = splash.make_splash_mha_single_device(
-            splash.MultiHeadMask([mask] * heads), block_sizes=sizes, interpret=interpret
+            splash.MultiHeadMask([pattern] * heads), block_sizes=sizes, interpret=interpret
         )
         # Padding is a segment of its own, so that real positions never see it.
         segments = None if real is None else splash.SegmentIds(real, real)
@@ -184,6 +191,6 @@ def splash_attention(q: Heads, k: Heads, v: Heads, sight: Sight, interpret: bool
         return jax.vmap(kernel)(q, k, v, segments).swapaxes(1, 2)
 
     real = None
-    if sight.keys is not None:
-        real = jnp.broadcast_to(sight.keys, (batch, length)).astype(jnp.int32)
+    if mask.keys is not None:
+        real = jnp.broadcast_to(mask.keys, (batch, length)).astype(jnp.int32)
     return sharding.on_each_device(rows, sharding.ROWS, sharding.ROWS)(q, k, v, real)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt32
 
-from langflow_jax.randomness import Keys
+from langflow_jax.parallel.randomness import Keys
 
 
 def _mix(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from langflow_jax.errors import UserError
-from langflow_jax.nn.attention import Sight, Use, plain_attention
+from langflow_jax.nn.attention import AttentionMask, Use, plain_attention
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +29,10 @@ def errors(use: Use) -> dict[str, float]:
     real = np.arange(length) < np.array([[length], [length // 3 if use.padded else length]])
 
     def results(attend: Callable, arrays: Array, real: Array) -> Float[Array, "4 2 length 2 d"]:
-        sight = Sight(use.causal, use.pattern, real if use.padded else None)
+        mask = AttentionMask(use.causal, use.pattern, real if use.padded else None)
         # What padding attends to is of no concern, and differs between kernels.
         out, pull = jax.vjp(
-            lambda *qkv: jnp.where(real[..., None, None], attend(*qkv, sight), 0), *arrays[:3]
+            lambda *qkv: jnp.where(real[..., None, None], attend(*qkv, mask), 0), *arrays[:3]
         )
         return jnp.stack([out, *pull(arrays[3])]).astype(jnp.float32)
 

@@ -18,8 +18,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from langflow_jax import sharding
 from langflow_jax.nn.products import matmul, transposed
+from langflow_jax.parallel import sharding
 
 Where = Bool[Array, "batch length"] | None
 Scores = Float[Array, "... vocabulary"]
@@ -69,23 +69,29 @@ class Head(NamedTuple):
         return Head(tiled(self.weight), self.bias)
 
 
-class Output(nnx.Module):
-    """The parameters of a head. They start at zero, which predicts the uniform distribution."""
-
-    def __init__(self, vocabulary: int, width: int) -> None:
-        self.weight = nnx.Param(jnp.zeros((vocabulary, width), jnp.float32))
-        self.bias = nnx.Param(jnp.zeros(vocabulary, jnp.float32))
-
-    def head(self, dtype: jnp.dtype) -> Head:
-        # Gathered first, or XLA would exchange its parts between devices to pad and join it.
-        return Head(sharding.whole(self.weight[...].astype(dtype)), self.bias[...])
+class TokenTable(nnx.Param):
+    """A learned vector for each token, which `model.corpus_init` starts from the corpus."""
 
 
-def embedding_table(vocabulary: int, width: int, rngs: nnx.Rngs) -> nnx.Param:
+def embedding_table(vocabulary: int, width: int, rngs: nnx.Rngs) -> TokenTable:
     """A table with entries uniform on ±1/√width."""
     limit = width**-0.5
     shape = (vocabulary, width)
-    return nnx.Param(jax.random.uniform(rngs.params(), shape, jnp.float32, -limit, limit))
+    return TokenTable(jax.random.uniform(rngs.params(), shape, jnp.float32, -limit, limit))
+
+
+class Output(nnx.Module):
+    """The parameters of a head. They start at zero, which predicts the uniform distribution."""
+
+    def __init__(self, vocabulary: int, width: int, tied: bool = False) -> None:
+        self.weight = None if tied else nnx.Param(jnp.zeros((vocabulary, width), jnp.float32))
+        self.bias: nnx.Param = nnx.Param(jnp.zeros(vocabulary, jnp.float32))
+
+    def head(self, dtype: jnp.dtype, table: nnx.Variable) -> Head:
+        """A tied head's weight is the `table`."""
+        weight = table if self.weight is None else self.weight
+        # Gathered first, or XLA would exchange its parts between devices to pad and join it.
+        return Head(sharding.replicate(weight[...].astype(dtype)), self.bias[...])
 
 
 class Logits(NamedTuple):
@@ -133,7 +139,7 @@ class Logits(NamedTuple):
 
         inputs = ((self.head.tiled(), shared), (self.features, *per_token))
         tables, tokens = jax.lax.stop_gradient(inputs)
-        (terms, features), head = _walk(chunk, tables, tokens, len(self.head.bias), where)
+        (terms, features), head = _walk(chunk, tables, tokens, len(self.head.bias), where, False)
         head = Head(head[:-ALIGNED, : len(self.head.weight)].T, head[-1, : len(self.head.bias)])
         gradient = jax.tree.map(lambda g, x: g.astype(x.dtype), Logits(features, head), self)
         return _with_gradient(terms.sum(), self, gradient), terms
@@ -270,11 +276,16 @@ def walk(
     def chunk(shared: PyTree, keep: Array, *rest: Array) -> Any:
         return function(shared, *rest), ()
 
-    return _walk(chunk, shared, tokens, vocabulary, where)[0]
+    return _walk(chunk, shared, tokens, vocabulary, where, True)[0]
 
 
 def _walk(
-    function: Callable, shared: PyTree, tokens: tuple, vocabulary: int, where: Where
+    function: Callable,
+    shared: PyTree,
+    tokens: tuple,
+    vocabulary: int,
+    where: Where,
+    differentiable: bool,
 ) -> tuple[Any, Any]:
     """`function(shared, keep, *chunk)` returns per-token results, and results to sum."""
     skip = where is not None and vocabulary >= SKIP_FROM
@@ -283,7 +294,8 @@ def _walk(
 
     def on_device(shared: PyTree, *arrays: PyTree) -> tuple[Any, Any]:
         flat = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), arrays)
-        results, sums = _chunks(function, shared, flat, chunk_limit(vocabulary), skip)
+        limit = chunk_limit(vocabulary)
+        results, sums = _chunks(function, shared, flat, limit, skip, differentiable)
 
         def unflatten(result: Array) -> Array:
             result = jnp.where(jnp.expand_dims(flat[0], range(1, result.ndim)), result, 0)
@@ -297,7 +309,7 @@ def _walk(
 
 
 def _chunks(
-    function: Callable, shared: PyTree, arrays: tuple, limit: int, skip: bool
+    function: Callable, shared: PyTree, arrays: tuple, limit: int, skip: bool, differentiable: bool
 ) -> tuple[Any, Any]:
     """The loop over one device's tokens. `arrays[0]` marks the tokens to keep."""
     count = len(arrays[0])
@@ -312,22 +324,32 @@ def _chunks(
     order = jnp.argsort(~arrays[0]) if skip else jnp.arange(count)
     order = jnp.pad(order, (0, chunks * size - count), constant_values=count).reshape(chunks, size)
 
-    @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(KEPT))
     def visit(index: Int[Array, " size"]) -> tuple[Any, Any]:
         keep, *rest = jax.tree.map(lambda array: array[jnp.minimum(index, count - 1)], arrays)
         return function(shared, keep & (index < count), *rest)
 
+    results, sums = shapes = jax.eval_shape(visit, order[0])
+    needed = -(-arrays[0].sum() // size) if skip else chunks
+    # Reverse mode needs a fixed number of trips, so there the spare trips run and do nothing.
+    idling = skip and differentiable
+
+    @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(KEPT))
+    def trip(i: Int[Array, ""], index: Int[Array, " size"]) -> tuple[Any, Any]:
+        if not idling:
+            return visit(index)
+        return jax.lax.cond(
+            i < needed, visit, lambda _: jax.tree.map(jnp.zeros_like, shapes), index
+        )
+
     def step(i: Int[Array, ""], carry: tuple[Any, Any]) -> tuple[Any, Any]:
-        results, sums = visit(order[i])
+        results, sums = trip(i, order[i])
         results = jax.tree.map(lambda all, new: all.at[i].set(new), carry[0], results)
         return results, jax.tree.map(jnp.add, carry[1], sums)
 
-    results, sums = jax.eval_shape(visit, order[0])
     start = (
         jax.tree.map(lambda x: jnp.zeros((chunks, *x.shape), x.dtype), results),
         jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.promote_types(x.dtype, "float32")), sums),
     )
-    needed = -(-arrays[0].sum() // size) if skip else chunks
-    results, sums = jax.lax.fori_loop(0, needed, step, start)
+    results, sums = jax.lax.fori_loop(0, chunks if idling else needed, step, start)
     back = jnp.argsort(order.ravel())[:count] if skip else slice(count)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[back], results), sums

@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,19 +10,37 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from langflow_jax import randomness
 from langflow_jax.discrete import masking
 from langflow_jax.discrete.schedule import EPSILON
 from langflow_jax.errors import require
-from langflow_jax.nn.attention import Sight
-from langflow_jax.nn.dit import DiTConfig
+from langflow_jax.models.base import Batch, CorpusSample, Tokens, Vocabulary
+from langflow_jax.models.tokens import TokenModel, absorbing
+from langflow_jax.nn.attention import AttentionMask
+from langflow_jax.nn.layers import Stream
+from langflow_jax.nn.transformer import TransformerConfig
 from langflow_jax.nn.vocabulary import Logits
-from langflow_jax.objectives import base, tokens
-from langflow_jax.objectives.base import Alphabet, Batch, Tokens
+from langflow_jax.nn.weights import Buffer
+from langflow_jax.objectives.base import (
+    Estimator,
+    Loss,
+    Metrics,
+    Objective,
+    Scoring,
+    StepInfo,
+    Terms,
+)
 from langflow_jax.objectives.mdlm import weighted_cross_entropy
 from langflow_jax.options import Idle, idle_if
-from langflow_jax.randomness import Keys
-from langflow_jax.sharding import sum_in_parts
+from langflow_jax.parallel import randomness
+from langflow_jax.parallel.randomness import Keys
+from langflow_jax.parallel.sharding import sum_in_parts
+from langflow_jax.sampling.base import Sampler, Watch
+from langflow_jax.sampling.discrete import (
+    TokenSampler,
+    first_token_logits,
+    undecided,
+    with_first_token,
+)
 
 Blocks = Float[Array, "batch blocks"]
 Masked = Bool[Array, "batch blocks size"]
@@ -41,40 +58,46 @@ def training_weight(t: Blocks, low: Float[Array, ""]) -> Blocks:
     return jnp.where(low > 0.5, 1, 1 / t)
 
 
-class BlockModel(tokens.TokenModel):
+def in_blocks(x: Array, size: int) -> Array:
+    """[batch, length] as [batch, blocks, size], with zeros after a short last block."""
+    return jnp.pad(x, ((0, 0), (0, -x.shape[1] % size))).reshape(len(x), -1, size)
+
+
+class BlockModel(TokenModel):
     def __init__(
-        self, method: "BD3LM", network: DiTConfig, alphabet: Alphabet, rngs: nnx.Rngs
+        self, method: "BD3LM", network: TransformerConfig, vocabulary: Vocabulary, rngs: nnx.Rngs
     ) -> None:
-        super().__init__(network, tokens.absorbing(alphabet), rngs)
-        self.block, self.context = method.block_size, alphabet.length
-        self.first = base.Buffer(jnp.zeros(self.kernel.states, jnp.float32))
-        self.window = base.Buffer(jnp.array([method.low, method.high], jnp.float32))
+        super().__init__(network, absorbing(vocabulary), rngs)
+        self.block, self.context = method.block_size, vocabulary.length
+        self.first = Buffer(jnp.zeros(self.kernel.states, jnp.float32))
+        self.window = Buffer(jnp.array([method.low, method.high], jnp.float32))
 
     def two_streams(
         self, xt: Tokens, x0: Tokens, mask: Array | None = None, dropout_keys: Keys | None = None
     ) -> Logits:
         """Each noisy block's logits given the clean blocks before it, in one pass on [x_t; x₀]."""
         length = x0.shape[1]
-        sight = Sight(
+        visible = AttentionMask(
             pattern=masking.two_stream_pattern(length, self.block),
             keys=None if mask is None else jnp.tile(mask, 2),
         )
         x, positions = self.embed(jnp.concatenate([xt, x0], 1)), jnp.tile(jnp.arange(length), 2)
         features = self.backbone(
-            x, jnp.zeros(len(x)), sight, positions=positions, dropout_keys=dropout_keys
+            x, jnp.zeros(len(x)), visible, positions=positions, dropout_keys=dropout_keys
         )
         return Logits(features[:, :length], self.head())
 
+    def features(self, batch: Batch, level: Float[Array, " batch"]) -> Stream:
+        xt = self.corrupt(batch, level, batch.keys)
+        return self.two_streams(xt, batch.tokens, batch.mask).features
+
 
 @dataclasses.dataclass(frozen=True)
-class BD3LM(base.Objective):
-    """Each block draws its own t, is masked with that probability and pays −log p(x₀)/t."""
+class BD3LM(Objective[BlockModel]):
+    """Block diffusion: left to right over blocks, each masked at a time t of its own."""
 
-    name: ClassVar[str] = "bd3lm"
-    estimators: ClassVar[Mapping[str, base.Estimator]] = {"elbo": base.Estimator("bound", 16)}
-    samplers: ClassVar[tuple[str, ...]] = ("first_hitting", "ancestral")
-    sampling_options: ClassVar[tuple[str, ...]] = ("temperature", "nucleus")
-    left_to_right: ClassVar[bool] = True
+    name = "bd3lm"
+    left_to_right = True
 
     block_size: int = 4
     """Tokens in a block. The last block of a row may be short."""
@@ -92,32 +115,44 @@ class BD3LM(base.Objective):
         require(self.search_every >= 0, "method.search_every must not be negative.")
         require(0 < self.low <= self.high <= 1, "method.low and high need 0 < low ≤ high ≤ 1.")
 
-    def idle(self) -> Idle:
-        return {
-            **super().idle(),
-            **idle_if(not self.search, "method.search_every", "without search"),
-        }
+    @property
+    def estimators(self) -> Mapping[str, Estimator]:
+        return {"elbo": Estimator(self.nll, "bound", 16)}
 
-    def calibration_interval(self) -> int:
+    @property
+    def samplers(self) -> Sequence[Sampler]:
+        return BlockByBlock(), BlocksOnGrid()
+
+    @property
+    def calibrate_every(self) -> int:
         return self.search * self.search_every
 
-    def build(self, network: DiTConfig, alphabet: Alphabet, rngs: nnx.Rngs) -> Any:
-        return BlockModel(self, network, alphabet, rngs)
+    def idle(self) -> Idle:
+        return idle_if(not self.search, "method.search_every", "without search")
 
-    def statistics(self, alphabet: Alphabet, rows: np.ndarray) -> dict[str, np.ndarray]:
-        return {"first": tokens.first_token_logits(rows, tokens.absorbing(alphabet).states)}
+    def build(
+        self, network: TransformerConfig, vocabulary: Vocabulary, rngs: nnx.Rngs
+    ) -> BlockModel:
+        return BlockModel(self, network, vocabulary, rngs)
+
+    def start_from_corpus(self, model: BlockModel, rows: CorpusSample) -> None:
+        model.first.set_value(first_token_logits(rows, model.kernel.states))
 
     def _in_blocks(self, x: Array) -> Array:
-        padded = jnp.pad(x, ((0, 0), (0, -x.shape[1] % self.block_size)))
-        return padded.reshape(len(x), -1, self.block_size)
+        return in_blocks(x, self.block_size)
 
     def _denoise(
-        self, model: Any, batch: Batch, masked: Masked, weight: Blocks, dropout: Keys | None = None
+        self,
+        model: BlockModel,
+        batch: Batch,
+        masked: Masked,
+        weight: Blocks,
+        dropout: Keys | None = None,
     ) -> tuple[Logits, tuple, Array]:
         """The logits, the other arguments of the loss, and the positions that pay it."""
         length = batch.tokens.shape[1]
         where = masked.reshape(len(masked), -1)[:, :length]
-        xt = jnp.where(where, model.kernel.mask_id, batch.tokens)
+        xt = jnp.where(where, jnp.array(model.kernel.mask_id), batch.tokens)
         arguments = (batch.tokens, jnp.repeat(weight, self.block_size, 1)[:, :length])
         return model.two_streams(xt, batch.tokens, batch.mask, dropout), arguments, where
 
@@ -133,15 +168,15 @@ class BD3LM(base.Objective):
     def _blocks(self, batch: Batch) -> int:
         return -(-batch.tokens.shape[1] // self.block_size)
 
-    def loss(self, model: Any, batch: Batch, turn: base.Turn) -> base.Loss:
+    def loss(self, model: BlockModel, batch: Batch, step: StepInfo) -> Loss:
         time_keys, noise_keys, dropout = randomness.split(batch.keys, 3)
-        u = turn.quantiles(time_keys, self._blocks(batch))
+        u = step.uniform_parts(time_keys, self._blocks(batch))
         noise = self._clipped(batch, u, model.window[...], noise_keys)
         logits, arguments, where = self._denoise(model, batch, *noise, dropout)
-        return tokens.plain_loss(logits, weighted_cross_entropy, *arguments, where=where)
+        return Loss(logits.loss(weighted_cross_entropy, *arguments, where=where)[0])
 
-    def calibrate(self, model: Any, batch: Batch, parts: int = 1) -> dict[str, Array]:
-        """The window in which the blocks' mean losses have the least variance."""
+    def calibrate(self, model: BlockModel, batch: Batch, parts: int) -> None:
+        """Moves to the window in which the blocks' mean losses have the least variance."""
 
         def sums(window: Array, batch: Batch) -> Float[Array, " 3"]:
             """The number of blocks, and the sums of their mean losses and of those squared."""
@@ -159,14 +194,12 @@ class BD3LM(base.Objective):
             return squares / count - (total / count) ** 2
 
         windows = jnp.array(WINDOWS, jnp.float32)
-        return {"window": windows[jnp.argmin(jax.lax.map(variance, windows))]}
+        model.window.set_value(windows[jnp.argmin(jax.lax.map(variance, windows))])
 
-    def describe(self, model: Any) -> dict[str, Float[Array, ""]]:
+    def describe(self, model: BlockModel) -> Metrics:
         return {"window/low": model.window[0], "window/high": model.window[1]}
 
-    def nll(
-        self, model: Any, batch: Batch, scoring: base.Scoring, effort: base.Effort
-    ) -> base.Terms:
+    def nll(self, model: BlockModel, batch: Batch, scoring: Scoring) -> Terms:
         """MDLM's bound for each block, over the full range whatever training's window is."""
         eligible = self._in_blocks(self.scored(batch))
         # Blocks take different strata in each draw, so that every draw masks about half the row.
@@ -177,32 +210,31 @@ class BD3LM(base.Objective):
             logits, arguments, where = self._denoise(model, batch, masked, weight)
             return logits.map(weighted_cross_entropy, *arguments, where=where).sum(1)
 
-        return {"diffusion": randomness.stratified_mean(integrand, batch.keys, effort.steps)}
+        return {"diffusion": randomness.stratified_mean(integrand, batch.keys, scoring.steps)}
 
-    def calls(self, sampler: str, steps: int | None, length: int) -> int:
-        """A block takes one call to be cached, and from one to `block_size` to be filled."""
-        blocks = -(-length // self.block_size)
-        if sampler == "first_hitting" or steps is None:
-            return blocks * (self.block_size + 1)
-        return blocks * max(steps // blocks, 2)
 
-    def sample(
-        self,
-        model: Any,
-        keys: Keys,
-        sampling: base.Sampling,
-        given: base.Given,
-        watch: base.Watch | None = None,
+class BlockByBlock(TokenSampler[BlockModel]):
+    """Fills one block after another, a token a call, on a cache of the last L positions."""
+
+    name = "first_hitting"
+    model_type = BlockModel
+
+    def nfe(self, model: BlockModel, steps: int | None, length: int) -> int:
+        """A block takes one call to be cached, beside those that fill it."""
+        return -(-length // model.block) * (model.block + 1)
+
+    def grid(self, steps: int, blocks: int) -> int | None:
+        return None
+
+    def __call__(
+        self, model: BlockModel, batch: Batch, steps: int, watch: Watch | None = None
     ) -> Tokens:
-        """Fills one block after another, on a cache of the last L positions."""
-        size, length, mask_id = self.block_size, sampling.length, model.kernel.mask_id
-        blocks, head, time = -(-length // size), model.head(), jnp.zeros(len(keys))
-        first_keys, time_keys, draw_keys = randomness.split(keys, 3)
-        given = tokens.with_first_token(model, first_keys, given)
-        grid = sampling.steps // blocks - 1 if sampling.sampler == "ancestral" else None
-        times = self._in_blocks(
-            jnp.where(given.known, 0, masking.reveal_times(time_keys, length, grid))
-        )
+        size, (count, length) = model.block, batch.tokens.shape
+        blocks, head, time = -(-length // size), model.head(), jnp.zeros(count)
+        first_keys, time_keys, draw_keys = randomness.split(batch.keys, 3)
+        batch = with_first_token(batch, model.first[...], first_keys)
+        times = masking.reveal_times(time_keys, length, self.grid(steps, blocks))
+        times = in_blocks(batch.scored * times, size)
 
         def write_block(number: Int[Array, ""], state: tuple[Array, list]) -> tuple[Array, list]:
             rows, caches = state
@@ -213,20 +245,32 @@ class BD3LM(base.Objective):
                 x, caches = state
                 if watch:
                     shown = rows.at[:, number].set(x).reshape(len(x), -1)[:, :length]
-                    watch(start + call, jnp.where(shown == mask_id, -1, shown))
+                    watch(undecided(shown, model.kernel))
                 features, caches = model.backbone.extend(
                     model.embed(x), time, caches, start, length
                 )
-                drawn = tokens.draw_tokens(Logits(features, head), block_keys, sampling)
+                drawn = self.draw(Logits(features, head), block_keys)
                 return jnp.where(now, drawn, x), caches
 
             x, caches = masking.unmask(fill, (rows[:, number], caches), times[:, number])
             _, caches = model.backbone.extend(model.embed(x), time, caches, start, length)
             return rows.at[:, number].set(x), caches
 
-        rows = self._in_blocks(given.apply(jnp.full_like(given.tokens, mask_id)))
-        caches = model.backbone.empty_caches(
-            len(keys), size * min(blocks, -(-model.context // size))
-        )
+        masks = jnp.full_like(batch.tokens, jnp.array(model.kernel.mask_id))
+        rows = in_blocks(batch.keep_given(masks), size)
+        caches = model.backbone.empty_caches(count, size * min(blocks, -(-model.context // size)))
         rows, _ = jax.lax.fori_loop(0, blocks, write_block, (rows, caches))
-        return rows.reshape(len(keys), -1)[:, :length]
+        return rows.reshape(count, -1)[:, :length]
+
+
+class BlocksOnGrid(BlockByBlock):
+    """Ancestral sampling in one block after another, with equal calls for each."""
+
+    name = "ancestral"
+
+    def nfe(self, model: BlockModel, steps: int | None, length: int) -> int:
+        blocks = -(-length // model.block)
+        return blocks * max(steps // blocks, 2) if steps else super().nfe(model, steps, length)
+
+    def grid(self, steps: int, blocks: int) -> int | None:
+        return steps // blocks - 1

@@ -2,42 +2,66 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from langflow_jax import randomness
-from langflow_jax.contexts import context_embeddings
-from langflow_jax.discrete import graphs, kernels, neighbours, schedule, sparse
+from langflow_jax.data.contexts import context_embeddings
+from langflow_jax.discrete import graphs, kernels, neighbours, sparse
 from langflow_jax.discrete.blocks import Blockwise
 from langflow_jax.discrete.kernels import Kernel, Resampling, Span
 from langflow_jax.discrete.line import Line
+from langflow_jax.discrete.schedule import Times
 from langflow_jax.errors import require
-from langflow_jax.nn.attention import Sight
-from langflow_jax.nn.dit import DiTConfig
+from langflow_jax.models.base import Batch, CorpusSample, Tokens, Vocabulary
+from langflow_jax.models.tokens import TokenModel, absorbing, per_token
+from langflow_jax.nn.transformer import TransformerConfig
 from langflow_jax.nn.vocabulary import Logits, cross_entropy, walk
-from langflow_jax.objectives import base, tokens
-from langflow_jax.objectives.base import Alphabet, Batch, Buffer, Tokens
-from langflow_jax.randomness import Keys
+from langflow_jax.nn.weights import Inherited
+from langflow_jax.objectives.base import Estimator, Loss, Objective, Scoring, StepInfo, Terms
+from langflow_jax.parallel import randomness
+from langflow_jax.parallel.randomness import Keys
+from langflow_jax.sampling.base import Sampler, Watch
+from langflow_jax.sampling.discrete import TokenSampler, reverse_chain
+
+Process = tuple[Kernel, Float[Array, "steps+1 ..."]]
+"""A kernel, and its time after each of 0 … T steps: Q̄_k = Q(clock[k])."""
 
 DIAGONALISE_UP_TO = 1024
 """The largest vocabulary whose graph is applied, and stored, as an eigendecomposition."""
 
 
+class ChainModel(TokenModel):
+    """Predicts x₀ after step k = t·T of a forward chain."""
+
+    def __init__(
+        self, network: TransformerConfig, kernel: Resampling, steps: int, rngs: nnx.Rngs
+    ) -> None:
+        super().__init__(network, kernel, rngs)
+        self.steps = steps
+
+    @abc.abstractmethod
+    def process(self) -> Process: ...
+
+    def step_at(self, t: Times) -> Array:
+        return jnp.round(t * self.steps).astype(jnp.int32)
+
+    def corrupt(self, batch: Batch, t: Times, keys: Keys, process: Process | None = None) -> Tokens:
+        kernel, clock = process or self.process()
+        return batch.keep_given(kernel.corrupt(batch.tokens, clock[self.step_at(t)], keys))
+
+
+Model = TypeVar("Model", bound=ChainModel)
+
+
 @dataclasses.dataclass(frozen=True)
-class D3PM(base.Objective):
+class D3PM(Objective[Model]):
     """ℓ = T·KL(q(x_{k−1} | x_k, x₀) ‖ post(p)) for a uniform step k, plus λ·(−log p(x₀))."""
-
-    estimators: ClassVar[Mapping[str, base.Estimator]] = {"elbo": base.Estimator("bound", 32)}
-    samplers: ClassVar[tuple[str, ...]] = ("ancestral",)
-    sampling_options: ClassVar[tuple[str, ...]] = ("temperature", "nucleus")
-
-    inherited: ClassVar[tuple[str, ...]] = ("clock", "values", "vectors", "nearest")
 
     steps: int = 1000
     """T, the length of the forward chain."""
@@ -48,39 +72,39 @@ class D3PM(base.Objective):
         require(self.steps > 0, "method.steps must be positive.")
         require(self.hybrid >= 0, "method.hybrid must not be negative.")
 
-    @abc.abstractmethod
-    def process(self, model: Any) -> tuple[Kernel, Float[Array, "steps+1 ..."]]:
-        """The kernel, and its time after each of 0 … T steps: Q̄_k = Q(clock[k])."""
+    @property
+    def estimators(self) -> Mapping[str, Estimator]:
+        return {"elbo": Estimator(self.nll, "bound", 32)}
 
-    def build(self, network: DiTConfig, alphabet: Alphabet, rngs: nnx.Rngs) -> Any:
-        return tokens.TokenModel(network, Resampling(alphabet.size), rngs)
+    @property
+    def samplers(self) -> Sequence[Sampler]:
+        return (Strides(),)
 
     def _noisy(
-        self, model: Any, batch: Batch, u: Array, keys: Keys, dropout: Keys | None = None
+        self, model: Model, batch: Batch, u: Array, keys: Keys, dropout: Keys | None = None
     ) -> tuple[Logits, tuple, dict[str, Any]]:
         """The logits at step k = ⌈u·T⌉, and the other arguments of `kernels.step_divergence`."""
-        (kernel, clock), k = self.process(model), jnp.ceil(u * self.steps).astype(jnp.int32)
-        xt = kernel.corrupt(batch.tokens, clock[k], keys)
-        logits = model(xt, schedule.sigma(k / self.steps), Sight(keys=batch.mask), dropout)
-        span = tokens.per_token(Span(clock[k - 1], clock[k]), xt)
-        return logits, (batch.tokens, xt, span), {"shared": (kernel,), "where": batch.mask}
+        kernel, clock = process = model.process()
+        k = jnp.ceil(u * self.steps).astype(jnp.int32)
+        xt = model.corrupt(batch, k / self.steps, keys, process)
+        logits = model.predict(xt, k / self.steps, batch.attention_mask, dropout)
+        span = per_token(Span(clock[k - 1], clock[k]), xt)
+        return logits, (batch.tokens, xt, span), {"shared": (kernel,), "where": batch.loss_mask}
 
-    def loss(self, model: Any, batch: Batch, turn: base.Turn) -> base.Loss:
+    def loss(self, model: Model, batch: Batch, step: StepInfo) -> Loss:
         time_keys, noise_keys, dropout = randomness.split(batch.keys, 3)
-        u = turn.quantiles(time_keys)[:, 0]
+        u = step.uniform(time_keys)
         logits, arguments, options = self._noisy(model, batch, u, noise_keys, dropout)
 
         def row(logits: Array, x0: Array, *rest: Any) -> Array:
             bound = self.steps * kernels.step_divergence(logits, x0, *rest)
             return bound + self.hybrid * cross_entropy(logits, x0) if self.hybrid else bound
 
-        return tokens.plain_loss(logits, row, *arguments, **options)
+        return Loss(logits.loss(row, *arguments, **options)[0])
 
-    def nll(
-        self, model: Any, batch: Batch, scoring: base.Scoring, effort: base.Effort
-    ) -> base.Terms:
+    def nll(self, model: Model, batch: Batch, scoring: Scoring) -> Terms:
         """All T steps, of which the first is the reconstruction, and KL(q(x_T | x₀) ‖ prior)."""
-        kernel, clock = self.process(model)
+        kernel, clock = model.process()
 
         def integrand(u: Float[Array, " batch"], keys: Keys) -> Float[Array, " batch"]:
             logits, arguments, options = self._noisy(model, batch, u, keys)
@@ -90,85 +114,94 @@ class D3PM(base.Objective):
             return kernels.relative_entropy(kernel.row(x0, time), kernel.prior)
 
         end = clock[jnp.full(batch.tokens.shape, self.steps)]
-        prior = walk(from_prior, kernel, (batch.tokens, end), model.kernel.states, batch.mask)
-        diffusion = randomness.stratified_mean(integrand, batch.keys, effort.steps)
+        prior = walk(from_prior, kernel, (batch.tokens, end), model.kernel.states, batch.loss_mask)
+        diffusion = randomness.stratified_mean(integrand, batch.keys, scoring.steps)
         return {"diffusion": diffusion, "prior": prior.sum(1)}
 
-    def calls(self, sampler: str, steps: int | None, length: int) -> int:
-        return min(super().calls(sampler, steps, length), self.steps)
 
-    def sample(
-        self,
-        model: Any,
-        keys: Keys,
-        sampling: base.Sampling,
-        given: base.Given,
-        watch: base.Watch | None = None,
+class Strides(TokenSampler[ChainModel]):
+    """Ancestral sampling, over equal strides of the chain."""
+
+    name = "ancestral"
+    model_type = ChainModel
+
+    def nfe(self, model: ChainModel, steps: int | None, length: int) -> int:
+        return min(super().nfe(model, steps, length), model.steps)
+
+    def __call__(
+        self, model: ChainModel, batch: Batch, steps: int, watch: Watch | None = None
     ) -> Tokens:
-        """Draws from post(p), over equal strides of the chain."""
-        kernel, clock = self.process(model)
-        visited = jnp.asarray(np.linspace(self.steps, 0, sampling.steps + 1).round(), jnp.int32)
+        kernel, clock = model.process()
 
-        def step(x: Tokens, call: Int[Array, ""], keys: Array) -> Tokens:
-            late, early = jnp.full(x.shape, visited[call]), jnp.full(x.shape, visited[call + 1])
-            time, span = schedule.sigma(late[:, 0] / self.steps), Span(clock[early], clock[late])
-            return tokens.posterior_step(model, kernel, x, time, span, keys, sampling)
+        def step(x: Tokens, t: Times, s: Times, keys: Keys) -> Tokens:
+            span = per_token(Span(clock[model.step_at(s)], clock[model.step_at(t)]), x)
+            return self.draw_posterior(model, kernel, x, t, span, keys)
 
-        return tokens.reverse_chain(step, model.kernel, keys, sampling, given, watch)
+        times = np.linspace(model.steps, 0, steps + 1).round() / model.steps
+        return reverse_chain(step, model.kernel, batch, jnp.asarray(times), watch)
 
 
-def _clock(survival: np.ndarray) -> Float[Array, " steps+1"]:
-    """−log survival. The last step, which nothing survives, is finite so that times subtract."""
-    return jnp.asarray(np.r_[-np.log(survival[:-1]), 1000])
+class ResamplingModel(ChainModel):
+    def process(self) -> Process:
+        """The last step, which nothing survives, takes a finite time so that times subtract."""
+        survival = np.linspace(1, 0, self.steps + 1)
+        if self.kernel.mask_id is None:
+            cosine = np.cos(np.pi / 2 * (np.linspace(0, 1, self.steps + 1) + 0.008) / 1.008)
+            survival = cosine / cosine[0]
+        return self.kernel, jnp.asarray(np.r_[-np.log(survival[:-1]), 1000])
 
 
 @dataclasses.dataclass(frozen=True)
-class D3PMAbsorb(D3PM):
-    """Step k masks with probability 1/(T − k + 1), so a token survives k steps with 1 − k/T."""
+class D3PMAbsorb(D3PM[ChainModel]):
+    """D3PM in which tokens are masked, and survive k steps with probability 1 − k/T."""
 
-    name: ClassVar[str] = "d3pm_absorb"
+    name = "d3pm_absorb"
 
     hybrid: float = 0.01
     """λ, the weight of the cross-entropy in the training loss."""
 
-    def build(self, network: DiTConfig, alphabet: Alphabet, rngs: nnx.Rngs) -> Any:
-        return tokens.TokenModel(network, tokens.absorbing(alphabet), rngs)
-
-    def process(self, model: Any) -> tuple[Kernel, Array]:
-        return model.kernel, _clock(np.linspace(1, 0, self.steps + 1))
+    def build(
+        self, network: TransformerConfig, vocabulary: Vocabulary, rngs: nnx.Rngs
+    ) -> ChainModel:
+        return ResamplingModel(network, absorbing(vocabulary), self.steps, rngs)
 
 
 @dataclasses.dataclass(frozen=True)
-class D3PMUniform(D3PM):
-    """Tokens are redrawn uniformly, with survival ∝ cos(π/2·(k/T + 0.008)/1.008)."""
+class D3PMUniform(D3PM[ChainModel]):
+    """D3PM in which tokens are redrawn uniformly, on a cosine schedule."""
 
-    name: ClassVar[str] = "d3pm_uniform"
+    name = "d3pm_uniform"
 
-    def process(self, model: Any) -> tuple[Kernel, Array]:
-        cosine = np.cos(np.pi / 2 * (np.linspace(0, 1, self.steps + 1) + 0.008) / 1.008)
-        return model.kernel, _clock(cosine / cosine[0])
+    def build(
+        self, network: TransformerConfig, vocabulary: Vocabulary, rngs: nnx.Rngs
+    ) -> ChainModel:
+        return ResamplingModel(network, Resampling(vocabulary.size), self.steps, rngs)
 
 
-class GraphModel(tokens.TokenModel):
-    """A token model that stores its graph, and the walking time after each step."""
+class LineModel(ChainModel):
+    """Stores the walking time after each step."""
 
     def __init__(
-        self, network: DiTConfig, states: int, steps: int, count: int, rngs: nnx.Rngs
+        self, method: "D3PMOrdinal", network: TransformerConfig, states: int, rngs: nnx.Rngs
     ) -> None:
-        super().__init__(network, Resampling(states), rngs)
-        self.clock = Buffer(jnp.arange(steps + 1, dtype=jnp.float32))
-        if count and states <= DIAGONALISE_UP_TO:
-            self.values = Buffer(jnp.zeros(states, jnp.float32))
-            self.vectors = Buffer(jnp.eye(states, dtype=jnp.float32))
-        elif count:
-            self.nearest = Buffer(jnp.zeros((states, count), jnp.int32))
+        super().__init__(network, Resampling(states), method.steps, rngs)
+        self.uniform_time = method.uniform_time
+        self.clock = Inherited(jnp.arange(self.steps + 1, dtype=jnp.float32))
+
+    def spreading(self) -> graphs.Spreading:
+        line, small = Line(self.kernel.states), self.kernel.states <= DIAGONALISE_UP_TO
+        return graphs.Spreading(line.spectrum() if small else Blockwise(line), self.kernel)
+
+    def process(self) -> Process:
+        times = [self.clock[...], jnp.linspace(0, self.uniform_time, self.steps + 1)]
+        return self.spreading(), jnp.stack(times, -1)
 
 
 @dataclasses.dataclass(frozen=True)
-class D3PMOrdinal(D3PM):
-    """Tokens diffuse to nearby ids, by the heat kernel with reflecting ends."""
+class D3PMOrdinal(D3PM[LineModel]):
+    """D3PM in which tokens diffuse to nearby ids, by the heat kernel with reflecting ends."""
 
-    name: ClassVar[str] = "d3pm_ordinal"
+    name = "d3pm_ordinal"
 
     uniform_time: float = 0.05
     """Uniform resampling over the whole chain, spread evenly over its steps."""
@@ -177,28 +210,49 @@ class D3PMOrdinal(D3PM):
         super().__post_init__()
         require(self.uniform_time > 0, "method.uniform_time must be positive.")
 
-    def build(self, network: DiTConfig, alphabet: Alphabet, rngs: nnx.Rngs) -> Any:
-        return GraphModel(network, alphabet.size, self.steps, 0, rngs)
+    def build(
+        self, network: TransformerConfig, vocabulary: Vocabulary, rngs: nnx.Rngs
+    ) -> LineModel:
+        return LineModel(self, network, vocabulary.size, rngs)
 
-    def statistics(self, alphabet: Alphabet, rows: np.ndarray) -> dict[str, np.ndarray]:
-        kernel = self._kernel(alphabet.size)
-        return {"clock": graphs.even_clock(kernel, rows[rows >= 0], self.steps, 0.0)}
+    def start_from_corpus(self, model: LineModel, rows: CorpusSample) -> None:
+        model.clock.set_value(
+            graphs.even_clock(model.spreading(), rows[rows >= 0], self.steps, 0.0)
+        )
 
-    def process(self, model: Any) -> tuple[Kernel, Array]:
-        times = [model.clock[...], jnp.linspace(0, self.uniform_time, self.steps + 1)]
-        return self._kernel(model.kernel.states), jnp.stack(times, -1)
 
-    def _kernel(self, states: int) -> graphs.Spreading:
-        line = Line(states)
-        graph = line.spectrum() if states <= DIAGONALISE_UP_TO else Blockwise(line)
-        return graphs.Spreading(graph, Resampling(states))
+class GraphModel(ChainModel):
+    """Stores its graph, and the walking time after each step."""
+
+    def __init__(
+        self, method: "D3PMNeighbor", network: TransformerConfig, states: int, rngs: nnx.Rngs
+    ) -> None:
+        super().__init__(network, Resampling(states), method.steps, rngs)
+        self.uniform_rate, self.small = method.uniform_rate, states <= DIAGONALISE_UP_TO
+        self.clock = Inherited(jnp.arange(self.steps + 1, dtype=jnp.float32))
+        if self.small:
+            self.values = Inherited(jnp.zeros(states, jnp.float32))
+            self.vectors = Inherited(jnp.eye(states, dtype=jnp.float32))
+        else:
+            self.nearest = Inherited(jnp.zeros((states, method.neighbors), jnp.int32))
+
+    def spreading(self) -> graphs.Spreading:
+        if not self.small:
+            return graphs.Spreading(
+                Blockwise(sparse.arrange(jnp.asarray(self.nearest[...]))), self.kernel
+            )
+        spectrum = graphs.Spectrum(jnp.asarray(self.values[...]), jnp.asarray(self.vectors[...]))
+        return graphs.Spreading(spectrum, self.kernel)
+
+    def process(self) -> Process:
+        return self.spreading(), self.clock[...][:, None] * jnp.array([1, self.uniform_rate])
 
 
 @dataclasses.dataclass(frozen=True)
-class D3PMNeighbor(D3PM):
-    """Tokens walk on the graph of their nearest neighbours in an embedding space."""
+class D3PMNeighbor(D3PM[GraphModel]):
+    """D3PM in which tokens walk on the graph of their nearest embeddings."""
 
-    name: ClassVar[str] = "d3pm_neighbor"
+    name = "d3pm_neighbor"
 
     neighbors: int = 5
     """K, the edges that leave each token."""
@@ -212,29 +266,23 @@ class D3PMNeighbor(D3PM):
         require(self.neighbors > 0, "method.neighbors must be positive.")
         require(self.uniform_rate > 0, "method.uniform_rate must be positive.")
 
-    def build(self, network: DiTConfig, alphabet: Alphabet, rngs: nnx.Rngs) -> Any:
-        return GraphModel(network, alphabet.size, self.steps, self.neighbors, rngs)
+    def build(
+        self, network: TransformerConfig, vocabulary: Vocabulary, rngs: nnx.Rngs
+    ) -> GraphModel:
+        return GraphModel(self, network, vocabulary.size, rngs)
 
-    def statistics(self, alphabet: Alphabet, rows: np.ndarray) -> dict[str, np.ndarray]:
+    def start_from_corpus(self, model: GraphModel, rows: CorpusSample) -> None:
+        size = model.kernel.states
         if self.embeddings:
-            table = neighbours.read_table(self.embeddings, alphabet.size)
+            table = neighbours.read_table(self.embeddings, size)
         else:
-            table = context_embeddings(rows, alphabet.size, 32)
-        nearest = neighbours.nearest(table, min(self.neighbors, alphabet.size - 1))
-        small = alphabet.size <= DIAGONALISE_UP_TO
-        stored = sparse.spectrum(nearest)._asdict() if small else {"nearest": nearest}
-        kernel = self._kernel(alphabet.size, lambda name: jnp.asarray(stored[name]))
-        clock = graphs.even_clock(kernel, rows[rows >= 0], self.steps, self.uniform_rate)
-        return {"clock": clock, **jax.device_get(stored)}
-
-    def process(self, model: Any) -> tuple[Kernel, Array]:
-        kernel = self._kernel(model.kernel.states, lambda name: getattr(model, name)[...])
-        return kernel, model.clock[...][:, None] * jnp.array([1, self.uniform_rate])
-
-    def _kernel(self, states: int, buffer: Callable[[str], Array]) -> graphs.Spreading:
-        graph: graphs.Spectrum | Blockwise
-        if states <= DIAGONALISE_UP_TO:
-            graph = graphs.Spectrum(buffer("values"), buffer("vectors"))
+            table = context_embeddings(rows, size, 32)
+        nearest = neighbours.nearest(table, min(self.neighbors, size - 1))
+        if model.small:
+            values, vectors = jax.device_get(sparse.spectrum(nearest))
+            model.values.set_value(values)
+            model.vectors.set_value(vectors)
         else:
-            graph = Blockwise(sparse.arrange(buffer("nearest")))
-        return graphs.Spreading(graph, Resampling(states))
+            model.nearest.set_value(nearest)
+        tokens, kernel = rows[rows >= 0], model.spreading()
+        model.clock.set_value(graphs.even_clock(kernel, tokens, self.steps, self.uniform_rate))

@@ -1,75 +1,93 @@
-"""Students of a few network calls. Each is an objective, so the ordinary trainer runs it.
+"""Students of a few network calls. Each is an objective that holds its teacher's.
 
 A student starts from its teacher's weights, by `train.init_from`, and keeps a frozen copy of them
 among its buffers.
 """
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from langflow_jax import randomness
-from langflow_jax.continuous.noising import Latent, sigma, signal_to_noise
-from langflow_jax.discrete import duality
+from langflow_jax.continuous.noising import Latent, sigma, sqrt_snr
 from langflow_jax.errors import require
-from langflow_jax.nn.attention import Sight
-from langflow_jax.nn.dit import DiTConfig
+from langflow_jax.models.base import Batch, CorpusSample, LanguageModel, Vocabulary
+from langflow_jax.models.flow import Denoiser, FlowModel
+from langflow_jax.nn.embedding_head import Prediction
+from langflow_jax.nn.transformer import TransformerConfig
 from langflow_jax.nn.vocabulary import Head
-from langflow_jax.objectives import base, steering, tokens
-from langflow_jax.objectives.base import Alphabet, Batch, Buffer, Loss, Sampling, Turn
-from langflow_jax.objectives.diffusion_lm import DiffusionLM
-from langflow_jax.objectives.duo import DUO
-from langflow_jax.objectives.flow import Flow
-from langflow_jax.objectives.langflow import LangFlow
-from langflow_jax.objectives.langflow_plus import LangFlowPlus
-from langflow_jax.objectives.plaid import Plaid
-from langflow_jax.options import Idle
+from langflow_jax.nn.weights import Buffer
+from langflow_jax.objectives.base import Loss, Metrics, Objective, StepInfo
+from langflow_jax.objectives.hooks import Describes, StartsFromCorpus
+from langflow_jax.options import Idle, idle_if
+from langflow_jax.parallel import randomness
+from langflow_jax.sampling.base import Sampler
+from langflow_jax.sampling.continuous import Euler, midpoints
+
+Model = TypeVar("Model", bound=LanguageModel)
+
+DISTILLED = "_distilled"
 
 
-class Student(base.Objective):
-    """The teacher's storage. It comes before the teacher's own class among a student's bases."""
+def _slot(path: tuple) -> str:
+    """The buffer that holds the teacher's copy of a parameter."""
+    return "_".join(str(part) for part in path if part != "unlabelled")
 
-    def build(self, network: DiTConfig, alphabet: Alphabet, rngs: nnx.Rngs) -> Any:
-        model = super().build(network, alphabet, rngs)  # type: ignore[safe-super]
+
+@dataclasses.dataclass(frozen=True)
+class Student(Objective[Model], Generic[Model]):
+    """Trains its teacher's model further, beside a frozen copy."""
+
+    teacher: Objective[Model] = dataclasses.field(repr=False, kw_only=True)
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.teacher.name + DISTILLED
+
+    def settings(self) -> dict[str, Any]:
+        return self.teacher.settings() | super().settings()
+
+    def suggested(self, steps: int, vocabulary: Vocabulary) -> dict[str, Any]:
+        """Settings that suit a run of this many steps."""
+        return {}
+
+    def idle(self) -> Idle:
+        return {"optimizer.schedule_rate": "on a student, which keeps its teacher's noise schedule"}
+
+    def build(self, network: TransformerConfig, vocabulary: Vocabulary, rngs: nnx.Rngs) -> Model:
+        model = self.teacher.build(network, vocabulary, rngs)
         params = nnx.to_flat_state(nnx.state(model, nnx.Param))
         model.teacher = nnx.Dict({_slot(path): Buffer(param[...]) for path, param in params})
         return model
 
-    def idle(self) -> Idle:
-        return base.Objective.idle(self)  # The teacher's schedule stays, and its γ range is in use.
-
-    def teacher(self, model: Any) -> Any:
-        """The model with the frozen weights in place of its own. Class vectors freeze in both."""
-        model.backbone.labels = jax.lax.stop_gradient(model.backbone.labels)
+    def pair(self, model: Model) -> tuple[Model, Model]:
+        """The student, and the model with the frozen weights. Class vectors freeze in both."""
         graph, params, *rest = nnx.split(model, nnx.Param, ...)
+        rest = jax.lax.stop_gradient(rest)
         frozen = nnx.map_state(
             lambda path, x: x.replace(getattr(model.teacher, _slot(path), x)[...]), params
         )
-        return nnx.merge(graph, frozen, *rest)
+        return nnx.merge(graph, params, *rest), nnx.merge(graph, frozen, *rest)
 
     def copies_student(self, step: Int[Array, ""]) -> Bool[Array, ""]:
         """Whether the teacher becomes the student before this update."""
         return step == 1
 
-    def advance(self, weights: dict[str, Array], step: Int[Array, ""]) -> dict[str, Array]:
-        slots = {name: f"teacher.{_slot(name.split('.'))}" for name in weights}
-        return {
-            slot: jnp.where(self.copies_student(step), weights[name], weights[slot])
-            for name, slot in slots.items()
-            if slot in weights
-        }
+    def before_step(self, model: Model, step: Int[Array, ""]) -> None:
+        for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+            if (slot := getattr(model.teacher, _slot(path), None)) is not None:
+                slot.set_value(jnp.where(self.copies_student(step), param[...], slot[...]))
 
-    def observe(self, buffers: dict[str, Array], figures: dict[str, Array]) -> dict[str, Array]:
-        return {}
+    def start_from_corpus(self, model: Model, rows: CorpusSample) -> None:
+        if isinstance(self.teacher, StartsFromCorpus):
+            self.teacher.start_from_corpus(model, rows)
 
-
-def _slot(path: Any) -> str:
-    return "_".join(map(str, path))
+    def describe(self, model: Model) -> Metrics:
+        return self.teacher.describe(model) if isinstance(self.teacher, Describes) else {}
 
 
 def mixture_cross_entropy(
@@ -87,8 +105,30 @@ def mixture_cross_entropy(
     return -jnp.sum(target * jax.nn.log_softmax(logits), -1)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LongSteps(Euler):
+    """The steps that a student was trained to take."""
+
+    name = "distilled"
+
+    teacher_steps: int = dataclasses.field(repr=False)
+    """In each of the student's."""
+
+    def teacher_levels(self) -> Float[Array, "steps teacher_steps"]:
+        return midpoints(self.default_steps * self.teacher_steps).reshape(-1, self.teacher_steps)
+
+    def levels(self, steps: int) -> Float[Array, " points"]:
+        return self.teacher_levels()[:, 0]
+
+    def nfe(self, model: FlowModel, steps: int | None, length: int) -> int:
+        return self.default_steps
+
+    def idle(self, model: FlowModel) -> Idle:
+        return {**super().idle(model), **idle_if(True, "grid warmth guide", "on a student")}
+
+
 @dataclasses.dataclass(frozen=True)
-class FlowStudent(Student, Flow):
+class FlowStudent(Student[FlowModel]):
     """Learns the flow's map over each of a few long steps.
 
     Euler's steps add Σ Δsᵢ·pᵢ·E to y, so one long step lands in the same place if its softmax is
@@ -96,152 +136,65 @@ class FlowStudent(Student, Flow):
     the places that its own steps reach. It needs noise and no data.
     """
 
-    estimators: ClassVar[Mapping[str, base.Estimator]] = {}
-    samplers: ClassVar[tuple[str, ...]] = ("distilled",)
-    sampling_options: ClassVar[tuple[str, ...]] = ("temperature",)
-
     student_calls: int = 4
     """Network calls that the student samples with."""
     teacher_calls: int = 32
     """Euler calls that it imitates, rounded up to a multiple of its own."""
 
     def __post_init__(self) -> None:
-        super().__post_init__()  # type: ignore[misc]
         require(
             0 < self.student_calls <= self.teacher_calls,
             "method.student_calls must be from 1 to method.teacher_calls.",
         )
 
-    def default_sampler(self, steps: int | None) -> str:
-        return "distilled"
-
-    def calls(self, sampler: str, steps: int | None, length: int) -> int:
-        return self.student_calls
-
-    def levels(self, sampling: Sampling | None) -> Float[Array, " points"]:
-        return self._teacher_levels()[:, 0]
-
-    def _teacher_levels(self) -> Float[Array, "student_calls each"]:
+    @property
+    def _sampler(self) -> LongSteps:
         each = -(-self.teacher_calls // self.student_calls)
-        return steering.midpoints(each * self.student_calls).reshape(-1, each)
+        return LongSteps(default_steps=self.student_calls, teacher_steps=each)
 
-    def loss(self, model: Any, batch: Batch, turn: Turn) -> Loss:
-        teacher = self.denoiser(self.teacher(model))
-        student = self.denoiser(model, None, batch.keys, teacher.table)
-        gammas = teacher.model.gamma(self._teacher_levels())
-        s = signal_to_noise(gammas.ravel())
+    @property
+    def samplers(self) -> Sequence[Sampler]:
+        return (self._sampler,)
+
+    def loss(self, model: FlowModel, batch: Batch, step: StepInfo) -> Loss:
+        model, frozen = self.pair(model)
+        teacher = frozen.denoiser()
+        student = model.denoiser(None, batch.keys, table=teacher.table)
+        gammas = frozen.gamma(self._sampler.teacher_levels())
+        s = sqrt_snr(gammas.ravel())
         moves = jnp.diff(s, append=s[-1]).reshape(gammas.shape)
         # The last call is scored on the teacher's last, from which the tokens are read.
         last = jnp.arange(moves.shape[1]) == moves.shape[1] - 1
         shares = (moves / moves.sum(1, keepdims=True)).at[-1].set(last.astype(moves.dtype))
 
-        def call(denoiser: Any, y: Latent, gamma: Array, c: Latent) -> tuple:
-            return denoiser.both(sigma(gamma) * y, jnp.full(len(y), gamma), c)
+        def call(denoiser: Denoiser, y: Latent, gamma: Array, c: Latent) -> Prediction:
+            return denoiser.predict(sigma(gamma) * y, jnp.full(len(y), gamma), c)
 
         def short_step(state: tuple, step: tuple) -> tuple[tuple, tuple]:
-            prediction, logits = call(teacher, state[0], step[0], state[1])
-            return (state[0] + step[1] * prediction, prediction), (prediction, logits.features)
+            mean, logits, _ = call(teacher, state[0], step[0], state[1])
+            return (state[0] + step[1] * mean, mean), (mean, logits.features)
 
         def long_step(state: tuple, step: tuple) -> tuple[tuple, Array]:
             (y, c, teacher_c), (gammas, moves, shares) = state, step
             (_, teacher_c), targets = jax.lax.scan(short_step, (y, teacher_c), (gammas, moves))
-            prediction, logits = call(student, y, gammas[0], c)
-            total = self.mismatch(teacher, (prediction, logits), targets, shares)
-            prediction = jax.lax.stop_gradient(prediction)
-            return (y + moves.sum() * prediction, prediction, teacher_c), total
+            own = call(student, y, gammas[0], c)
+            total = _mismatch(teacher, own, targets[0], targets[1], shares)
+            mean = jax.lax.stop_gradient(own.embeddings)
+            return (y + moves.sum() * mean, mean, teacher_c), total
 
         z = randomness.normal(batch.keys, batch.tokens.shape[1], teacher.table.shape[1])
         start = (z / sigma(gammas[0, 0]), jnp.zeros_like(z), jnp.zeros_like(z))
-        total = jax.lax.scan(long_step, start, (gammas, moves, shares))[1].mean()
-        return Loss(total, {"loss": total})
-
-    def mismatch(self, teacher: Any, own: tuple, targets: tuple, shares: Array) -> Float[Array, ""]:
-        """The loss of the student's (ẑ, logits) against the teacher's calls' (ẑ, features)."""
-        features = jnp.moveaxis(targets[1], 0, 2)
-        weights = jnp.broadcast_to(shares, features.shape[:3])
-        return own[1].loss(mixture_cross_entropy, features, weights, shared=(teacher.head,))[0]
-
-    def profile(self, model: Any, batch: Batch) -> dict[str, Float[Array, " points"]]:
-        return {}
+        return Loss(jax.lax.scan(long_step, start, (gammas, moves, shares))[1].mean())
 
 
-@dataclasses.dataclass(frozen=True)
-class LangFlowStudent(FlowStudent, LangFlow):
-    name: ClassVar[str] = "langflow_distilled"
-
-
-@dataclasses.dataclass(frozen=True)
-class LangFlowPlusStudent(FlowStudent, LangFlowPlus):
-    name: ClassVar[str] = "langflow_plus_distilled"
-
-
-@dataclasses.dataclass(frozen=True)
-class PlaidStudent(FlowStudent, Plaid):
-    name: ClassVar[str] = "plaid_distilled"
-
-
-@dataclasses.dataclass(frozen=True)
-class DiffusionLMStudent(FlowStudent, DiffusionLM):
-    name: ClassVar[str] = "diffusion_lm_distilled"
-    sampling_options: ClassVar[tuple[str, ...]] = ()
-
-    def mismatch(self, teacher: Any, own: tuple, targets: tuple, shares: Array) -> Float[Array, ""]:
-        """A regression has no softmax, so it learns the mean of the teacher's ẑ."""
-        mean = jnp.tensordot(shares, targets[0], 1, precision="highest")
-        return ((own[0] - mean) ** 2).mean(-1).sum()
-
-
-def consistency_loss(logits: Array, teacher_features: Array, teacher_head: Head) -> Array:
-    """KL(student ‖ teacher)."""
-    student = jax.nn.log_softmax(logits)
-    return jnp.sum(
-        jnp.exp(student) * (student - jax.nn.log_softmax(teacher_head(teacher_features))), -1
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class DUOStudent(Student, DUO):
-    """Discrete consistency distillation: x_t and x_s are argmaxes of one Gaussian path."""
-
-    name: ClassVar[str] = "duo_distilled"
-
-    gamma_low: float = -4.0
-    """γ at t = 0."""
-    gamma_high: float = -1.0
-    """γ at t = 1."""
-    student_calls: int = 8
-    """Network calls that the student samples with by default. It accepts any number."""
-    round_steps: int = 10_000
-    """Steps after which the teacher copies the student, and the gap δ doubles."""
-    first_gap: float = 1 / 512
-    """δ = t − s in the first round."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.student_calls > 0, "method.student_calls must be positive.")
-        require(self.round_steps > 0, "method.round_steps must be positive.")
-        require(0 < self.first_gap <= 1, "method.first_gap must be above 0 and at most 1.")
-
-    def calls(self, sampler: str, steps: int | None, length: int) -> int:
-        return steps or self.student_calls
-
-    def copies_student(self, step: Int[Array, ""]) -> Bool[Array, ""]:
-        return (step - 1) % self.round_steps == 0
-
-    def pair(self, ids: Array, noise: Array, u: Array, gap: Array, states: int) -> list[tuple]:
-        """The tokens and σ at t = min(u + δ, 1), and at s = t − δ."""
-        t = jnp.minimum(u + gap, 1)
-        levels = [self.gaussian_noise(time, states) for time in (t, t - gap)]
-        return [(duality.winner(ids, duality.gaussian_latent(noise, g)), s) for g, s, _ in levels]
-
-    def loss(self, model: Any, batch: Batch, turn: Turn) -> Loss:
-        time_keys, noise_keys, dropout = randomness.split(batch.keys, 3)
-        states, sight = model.kernel.states, Sight(keys=batch.mask)
-        gap = jnp.minimum(self.first_gap * 2.0 ** ((turn.step - 1) // self.round_steps), 1)
-        path = duality.largest_coordinates(noise_keys, batch.tokens, states)
-        later, earlier = self.pair(*path, turn.quantiles(time_keys)[:, 0], gap, states)
-        features, head = self.teacher(model)(*earlier, sight)
-        logits = model(*later, sight, dropout)
-        return tokens.plain_loss(
-            logits, consistency_loss, features, shared=(head,), where=batch.mask
-        )
+def _mismatch(
+    teacher: Denoiser, own: Prediction, means: Array, features: Array, shares: Array
+) -> Float[Array, ""]:
+    """The student's loss against the teacher's calls. Without a softmax it learns their mean ẑ."""
+    if not teacher.model.has_softmax:
+        mean = jnp.tensordot(shares, means, 1, precision="highest")
+        return ((own.embeddings - mean) ** 2).mean(-1).sum()
+    features = jnp.moveaxis(features, 0, 2)
+    weights = jnp.broadcast_to(shares, features.shape[:3])
+    shared = (teacher.head.joint,)
+    return own.logits.loss(mixture_cross_entropy, features, weights, shared=shared)[0]

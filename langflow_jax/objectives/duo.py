@@ -1,26 +1,39 @@
-"""Uniform-state diffusion with a Gaussian curriculum (Sahoo et al., 2025)."""
+"""Uniform-state diffusion with a Gaussian curriculum (Sahoo et al., 2025), and its student."""
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from langflow_jax import randomness
 from langflow_jax.discrete import duality, schedule, scores
 from langflow_jax.discrete.kernels import Resampling, Span, uniform_row_entropy
 from langflow_jax.discrete.schedule import Times
 from langflow_jax.errors import require
-from langflow_jax.nn.attention import Sight
-from langflow_jax.nn.dit import DiTConfig
-from langflow_jax.objectives import base, tokens
-from langflow_jax.objectives.base import Alphabet, Batch, Tokens
+from langflow_jax.models.base import Batch, Tokens, Vocabulary
+from langflow_jax.models.tokens import TokenModel, per_token
+from langflow_jax.nn.transformer import TransformerConfig
+from langflow_jax.nn.vocabulary import Head
+from langflow_jax.objectives.base import (
+    Estimator,
+    Loss,
+    Objective,
+    Scoring,
+    StepInfo,
+    Terms,
+    constant_term,
+)
+from langflow_jax.objectives.distillation import Student
 from langflow_jax.options import Idle, idle_if
-from langflow_jax.randomness import Keys
+from langflow_jax.parallel import randomness
+from langflow_jax.parallel.randomness import Keys
+from langflow_jax.sampling.base import Sampler
+from langflow_jax.sampling.discrete import ChainSampler
 
 TEMPERATURE = 1e-3
 """Of the softmax through which the curriculum shows the network the Gaussian latent."""
@@ -36,14 +49,88 @@ def token_loss(logits: Array, x0: Array, xt: Array, sigma: Times, rate: Times) -
     return rate * scores.uniform_entropy(log_s, x0, xt, sigma)
 
 
-@dataclasses.dataclass(frozen=True)
-class DUO(base.Objective):
-    """Redraws each token uniformly with probability 1 − α. Without the curriculum it is UDLM."""
+def gaussian_noise(t: Times, low: float, high: float, states: int) -> tuple[Times, Times, Times]:
+    """γ(t), and the σ = −log α and dσ/dt of the uniform-state noise that it amounts to."""
+    gamma, width = low + t * (high - low), t * 0 + (high - low)
+    alpha, slope = jax.jvp(lambda g: duality.survival(g, states), (gamma,), (width,))
+    alpha = jnp.clip(alpha, 1e-6, 1 - 1e-6)
+    return gamma, -jnp.log(alpha), -slope / alpha
 
-    name: ClassVar[str] = "duo"
-    estimators: ClassVar[Mapping[str, base.Estimator]] = {"elbo": base.Estimator("bound", 32)}
-    samplers: ClassVar[tuple[str, ...]] = ("ancestral", "greedy_tail")
-    sampling_options: ClassVar[tuple[str, ...]] = ("temperature", "nucleus")
+
+def consistency_loss(logits: Array, teacher_features: Array, teacher_head: Head) -> Array:
+    """KL(student ‖ teacher)."""
+    student = jax.nn.log_softmax(logits)
+    return jnp.sum(
+        jnp.exp(student) * (student - jax.nn.log_softmax(teacher_head(teacher_features))), -1
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class ConsistencyStudent(Student[TokenModel]):
+    """Discrete consistency distillation: x_t and x_s are argmaxes of one Gaussian path."""
+
+    gamma_low: float = -4.0
+    """γ at t = 0."""
+    gamma_high: float = -1.0
+    """γ at t = 1."""
+    student_calls: int = 8
+    """Network calls that the student samples with by default. It accepts any number."""
+    round_steps: int = 10_000
+    """Steps after which the teacher copies the student, and the gap δ doubles."""
+    first_gap: float = 1 / 512
+    """δ = t − s in the first round."""
+
+    def __post_init__(self) -> None:
+        require(self.gamma_low < self.gamma_high, "method.gamma_low must be below gamma_high.")
+        require(self.student_calls > 0, "method.student_calls must be positive.")
+        require(self.round_steps > 0, "method.round_steps must be positive.")
+        require(0 < self.first_gap <= 1, "method.first_gap must be above 0 and at most 1.")
+
+    @property
+    def estimators(self) -> Mapping[str, Estimator]:
+        return self.teacher.estimators
+
+    @property
+    def samplers(self) -> Sequence[Sampler]:
+        calls = self.student_calls
+        return [dataclasses.replace(x, default_steps=calls) for x in self.teacher.samplers]
+
+    def suggested(self, steps: int, vocabulary: Vocabulary) -> dict[str, Any]:
+        """Five rounds, on DUO's range of γ or, in a small vocabulary, from α = 0.995 to 0.02."""
+        low, high, gammas = -4.0, -1.0, np.linspace(8, -5, 131)
+        if vocabulary.size <= 10_000:
+            alphas = duality.survival(jnp.asarray(gammas), vocabulary.size)
+            low, high = np.interp([0.995, 0.02], alphas, gammas).round(2)
+        return {"round_steps": max(steps // 5, 1), "gamma_low": low, "gamma_high": high}
+
+    def copies_student(self, step: Int[Array, ""]) -> Bool[Array, ""]:
+        return (step - 1) % self.round_steps == 0
+
+    def states(self, ids: Array, noise: Array, u: Array, gap: Array, states: int) -> list[tuple]:
+        """The tokens and σ at t = min(u + δ, 1), and at s = t − δ."""
+        t = jnp.minimum(u + gap, 1)
+        levels = [gaussian_noise(x, self.gamma_low, self.gamma_high, states) for x in (t, t - gap)]
+        return [(duality.winner(ids, duality.gaussian_latent(noise, g)), s) for g, s, _ in levels]
+
+    def loss(self, model: TokenModel, batch: Batch, step: StepInfo) -> Loss:
+        time_keys, noise_keys, dropout = randomness.split(batch.keys, 3)
+        (student, teacher), size = self.pair(model), model.kernel.states
+        gap = jnp.minimum(self.first_gap * 2.0 ** ((step.number - 1) // self.round_steps), 1)
+        path = duality.largest_coordinates(noise_keys, batch.tokens, size)
+        (xt, late), (xs, early) = self.states(*path, step.uniform(time_keys), gap, size)
+        features, head = teacher(batch.keep_given(xs), early, batch.attention_mask)
+        logits = student(batch.keep_given(xt), late, batch.attention_mask, dropout)
+        return Loss(
+            logits.loss(consistency_loss, features, shared=(head,), where=batch.loss_mask)[0]
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class DUO(Objective[TokenModel]):
+    """Uniform-state diffusion, with a Gaussian curriculum. Without that it is UDLM."""
+
+    name = "duo"
+    student = ConsistencyStudent
 
     curriculum_steps: int = 0
     """Steps at the start that train on the Gaussian latent. Their loss is not a likelihood."""
@@ -56,82 +143,89 @@ class DUO(base.Objective):
         require(self.curriculum_steps >= 0, "method.curriculum_steps must not be negative.")
         require(self.gamma_low < self.gamma_high, "method.gamma_low must be below gamma_high.")
 
+    @property
+    def estimators(self) -> Mapping[str, Estimator]:
+        return {"elbo": Estimator(self.nll, "bound", 32)}
+
+    @property
+    def samplers(self) -> Sequence[Sampler]:
+        return Posterior(), GreedyTail()
+
     def idle(self) -> Idle:
         keys = "method.gamma_low method.gamma_high"
-        return {
-            **super().idle(),
-            **idle_if(not self.curriculum_steps, keys, "without a curriculum"),
-        }
+        return idle_if(not self.curriculum_steps, keys, "without a curriculum")
 
-    def build(self, network: DiTConfig, alphabet: Alphabet, rngs: nnx.Rngs) -> Any:
-        return tokens.TokenModel(network, Resampling(alphabet.size), rngs)
+    def build(
+        self, network: TransformerConfig, vocabulary: Vocabulary, rngs: nnx.Rngs
+    ) -> TokenModel:
+        return UniformModel(network, Resampling(vocabulary.size), rngs)
 
-    def gaussian_noise(self, t: Times, states: int) -> tuple[Times, Times, Times]:
-        """γ(t), and the σ = −log α and dσ/dt of the uniform-state noise that it amounts to."""
-        width = self.gamma_high - self.gamma_low
-        gamma = self.gamma_low + t * width
-        alpha, slope = jax.jvp(lambda g: duality.survival(g, states), (gamma,), (t * 0 + width,))
-        alpha = jnp.clip(alpha, 1e-6, 1 - 1e-6)
-        return gamma, -jnp.log(alpha), -slope / alpha
-
-    def loss(self, model: Any, batch: Batch, turn: base.Turn) -> base.Loss:
+    def loss(self, model: TokenModel, batch: Batch, step: StepInfo) -> Loss:
         time_keys, noise_keys, dropout = randomness.split(batch.keys, 3)
-        t, states = schedule.training_time(turn.quantiles(time_keys)[:, 0]), model.kernel.states
+        t, states = schedule.training_time(step.uniform(time_keys)), model.kernel.states
 
         def hard() -> tuple[Array, ...]:
-            xt = model.kernel.corrupt(batch.tokens, schedule.sigma(t), noise_keys)
+            xt = model.corrupt(batch, t, noise_keys)
             return xt, model.embed(xt), schedule.sigma(t), schedule.rate(t)
 
         def soft() -> tuple[Array, ...]:
-            gamma, sigma, rate = self.gaussian_noise(t, states)
+            gamma, sigma, rate = gaussian_noise(t, self.gamma_low, self.gamma_high, states)
             ids, noise = duality.largest_coordinates(noise_keys, batch.tokens, states)
             y = duality.gaussian_latent(noise, gamma)
-            xt = duality.winner(ids, y)
-            mixed = jnp.sum(jax.nn.softmax(y / TEMPERATURE)[..., None] * model.embed(ids), -2)
-            return xt, mixed, sigma, rate
+            xt = batch.keep_given(duality.winner(ids, y))
+            x = jnp.sum(jax.nn.softmax(y / TEMPERATURE)[..., None] * model.embed(ids), -2)
+            if batch.given is not None:
+                x = jnp.where(batch.given[..., None], model.embed(xt), x)
+            return xt, x, sigma, rate
 
         if self.curriculum_steps:
-            xt, x, sigma, rate = jax.lax.cond(turn.step <= self.curriculum_steps, soft, hard)
+            xt, x, sigma, rate = jax.lax.cond(step.number <= self.curriculum_steps, soft, hard)
         else:
             xt, x, sigma, rate = hard()
-        logits = model(x, sigma, Sight(keys=batch.mask), dropout)
-        arguments = (batch.tokens, xt, *tokens.per_token((sigma, rate), xt))
-        return tokens.plain_loss(logits, token_loss, *arguments, where=batch.mask)
+        logits = model(x, sigma, batch.attention_mask, dropout)
+        arguments = (batch.tokens, xt, *per_token((sigma, rate), xt))
+        return Loss(logits.loss(token_loss, *arguments, where=batch.loss_mask)[0])
 
-    def nll(
-        self, model: Any, batch: Batch, scoring: base.Scoring, effort: base.Effort
-    ) -> base.Terms:
+    def nll(self, model: TokenModel, batch: Batch, scoring: Scoring) -> Terms:
         """The integral from t = 0, where ℓ grows like 1/t. With t = u² its variance is finite."""
 
         def integrand(u: Times, keys: Keys) -> Float[Array, " batch"]:
             t = jnp.maximum(u**2, 1e-8)
-            xt, logits = tokens.corrupted(model, batch, schedule.sigma(t), keys)
-            noise = tokens.per_token((schedule.sigma(t), schedule.rate(t)), xt)
-            return 2 * u * logits.map(token_loss, batch.tokens, xt, *noise).sum(1, where=batch.real)
+            xt = model.corrupt(batch, t, keys)
+            noise = per_token((schedule.sigma(t), schedule.rate(t)), xt)
+            logits = model.predict(xt, t, batch.attention_mask)
+            terms = logits.map(token_loss, batch.tokens, xt, *noise)
+            return 2 * u * terms.sum(1, where=batch.scored)
 
         states = model.kernel.states
         prior = math.log(states) - uniform_row_entropy(states, schedule.sigma(jnp.ones(())))
         return {
-            "diffusion": randomness.stratified_mean(integrand, batch.keys, effort.steps),
-            "prior": tokens.constant_term(prior, batch),
+            "diffusion": randomness.stratified_mean(integrand, batch.keys, scoring.steps),
+            "prior": constant_term(prior, batch),
         }
 
-    def sample(
-        self,
-        model: Any,
-        keys: Keys,
-        sampling: base.Sampling,
-        given: base.Given,
-        watch: base.Watch | None = None,
-    ) -> Tokens:
-        """Equal steps of t, then a clean-up to α = 1. The greedy tail takes the argmax there."""
-        sigmas = schedule.sigma(jnp.r_[jnp.linspace(1, schedule.LAST_TIME, sampling.steps), 0])
 
-        def step(x: Tokens, call: Int[Array, ""], keys: Array) -> Tokens:
-            span = Span(jnp.full(x.shape, sigmas[call + 1]), jnp.full(x.shape, sigmas[call]))
-            greedy = call == sampling.steps - 1 if sampling.sampler == "greedy_tail" else None
-            return tokens.posterior_step(
-                model, model.kernel, x, span.late[:, 0], span, keys, sampling, greedy
-            )
+class UniformModel(TokenModel):
+    """Predicts x₀ from tokens that were redrawn uniformly."""
 
-        return tokens.reverse_chain(step, model.kernel, keys, sampling, given, watch)
+
+class Posterior(ChainSampler[TokenModel]):
+    """Ancestral sampling on equal steps of t, then a clean-up to α = 1."""
+
+    name = "ancestral"
+    model_type = UniformModel
+    greedy_tail: ClassVar[bool] = False
+
+    def times(self, steps: int) -> Times:
+        return jnp.r_[jnp.linspace(1, schedule.LAST_TIME, steps), 0]
+
+    def step(self, model: TokenModel, x: Tokens, t: Times, s: Times, keys: Keys) -> Tokens:
+        span = per_token(Span(model.sigma(s), model.sigma(t)), x)
+        greedy = s[0] == 0 if self.greedy_tail else None
+        return self.draw_posterior(model, model.kernel, x, t, span, keys, greedy)
+
+
+class GreedyTail(Posterior):
+    """Ancestral sampling, with the argmax as its last step."""
+
+    name, greedy_tail = "greedy_tail", True

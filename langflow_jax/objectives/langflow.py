@@ -1,105 +1,54 @@
-"""LangFlow (Chen, Liang, Sui et al., arXiv 2604.11748): flow matching, trained by cross-entropy."""
+"""LangFlow (Chen, Liang, Sui et al., arXiv 2604.11748): flow matching, trained by cross-entropy.
+
+1. Noising            z = α·e + σ·ε, for token embeddings e and γ = −log SNR from a Gumbel(μ, β)
+2. Self-conditioning  c = ẑ(z, γ, 0) on some steps, and 0 on the others
+3. The logit term     logits = W·network(z, γ, c) + b + r·(α/σ²)·z·Eᵀ,  ẑ = softmax(logits)·E
+4. The loss           ℓ = −log softmax(logits)[x]
+5. The schedule's fit (ℓ − H·exp(−exp(−(γ − μ)/β)))², which trains μ, β and H alone
+"""
 
 import dataclasses
 import math
-from typing import Any, ClassVar
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from langflow_jax import randomness
+from langflow_jax import schema
 from langflow_jax.continuous import schedules
-from langflow_jax.continuous.noising import Gamma, Latent, noise, normalise
+from langflow_jax.continuous.noising import (
+    Gamma,
+    Latent,
+    alpha,
+    noise,
+    normalise,
+    per_position,
+    sigma,
+)
 from langflow_jax.errors import require
-from langflow_jax.nn.dit import DiT, DiTConfig, Stream, linear
-from langflow_jax.nn.vocabulary import Output, cross_entropy, embedding_table
-from langflow_jax.objectives.base import Alphabet, Batch, Buffer, Given, Loss, Tokens, Turn
-from langflow_jax.objectives.flow import Flow, ramp_at
+from langflow_jax.models.base import Batch, Tokens, Vocabulary
+from langflow_jax.models.flow import FlowModel
+from langflow_jax.nn.embedding_head import EmbeddingHead, Prediction, Table
+from langflow_jax.nn.layers import Stream, linear
+from langflow_jax.nn.transformer import TransformerConfig
+from langflow_jax.nn.vocabulary import Head, Output, cross_entropy, embedding_table
+from langflow_jax.nn.weights import Inherited
+from langflow_jax.objectives.base import Loss, Metrics, StepInfo
+from langflow_jax.objectives.flow import Flow
 from langflow_jax.options import Idle, idle_if
-from langflow_jax.randomness import Keys
-from langflow_jax.sharding import whole
-
-
-class Gumbel(nnx.Module):
-    """The curve H·exp(−exp(−(γ − μ)/β)), fitted to the cross-entropy at γ.
-
-    Drawing γ from the Gumbel(μ, β) then spends equal effort on each nat that the noise destroys.
-    """
-
-    def __init__(self, loc: float, scale: float, entropy: float) -> None:
-        self.loc = nnx.Param(jnp.float32(loc))
-        self.log_scale = nnx.Param(jnp.float32(math.log(scale)))
-        self.entropy = nnx.Param(jnp.float32(entropy))
-
-    @property
-    def scale(self) -> Float[Array, ""]:
-        return jnp.exp(self.log_scale[...])
-
-    def __call__(self, gamma: Gamma) -> Float[Array, " batch"]:
-        return self.entropy[...] * schedules.gumbel_cdf(gamma, self.loc[...], self.scale)
-
-
-class GumbelModel(nnx.Module):
-    """Embeddings, a DiT, a head and the schedule. Subclasses feed the DiT."""
-
-    def __init__(
-        self, method: "LangFlow", network: DiTConfig, embedding: nnx.Variable, rngs: nnx.Rngs
-    ) -> None:
-        self.method, self.self_conditioned = method, method.self_conditioning > 0
-        self.embedding, (size, dimension) = embedding, embedding.shape
-        self.backbone = DiT(network, rngs)
-        self.output = Output(size, network.width)
-        loc = math.log(dimension / (2 * math.log(size))) if method.loc is None else method.loc
-        self.schedule = Gumbel(loc, method.scale, math.log(size))
-        self.ramp = Buffer(jnp.float32(0))
-        if method.context:
-            self.clean_flag = nnx.Param(jax.random.normal(rngs.params(), (network.width,)))
-
-    def table(self) -> Float[Array, "vocabulary dimension"]:
-        return normalise(self.embedding[...]) if self.method.normalise else self.embedding[...]
-
-    def gamma(self, u: Float[Array, "..."]) -> Float[Array, "..."]:
-        if self.method.schedule == "uniform":
-            return schedules.linear_path(u, self.method.cutoff)
-        return schedules.gumbel(u, self.schedule.loc[...], self.schedule.scale, self.method.cutoff)
-
-
-class LangFlowModel(GumbelModel):
-    """The paper's network: a DiT on z + W·[z; c], with embeddings as wide as its stream."""
-
-    def __init__(self, method: "LangFlow", network: DiTConfig, size: int, rngs: nnx.Rngs) -> None:
-        width, dtype = network.width, network.compute_dtype
-        super().__init__(method, network, embedding_table(size, width, rngs), rngs)
-        if self.self_conditioned:
-            self.recall = linear(2 * width, width, rngs, dtype, bias=False, zero=True)
-
-    def clean(self, tokens: Tokens) -> Stream:
-        return whole(self.table())[tokens] + self.clean_flag[...]
-
-    def inputs(self, z: Latent, gamma: Gamma, c: Latent) -> Stream:
-        return z + self.recall(jnp.concatenate([z, c], -1)) if self.self_conditioned else z
-
-
-def clean_positions(keys: Keys, batch: Batch, share: float) -> Bool[Array, "batch length"]:
-    """In a `share` of the rows: a prefix, all but a span, or a random subset, equally often."""
-    row_keys, position_keys = randomness.split(keys, 2)
-    kind, a, b = randomness.uniform(row_keys, 3).T[..., None]
-    place = (jnp.arange(batch.tokens.shape[1]) + 0.5) / batch.real.sum(1, keepdims=True)
-    outside = (place < jnp.minimum(a, b)) | (place > jnp.maximum(a, b))
-    scattered = randomness.uniform(position_keys, batch.tokens.shape[1]) < a
-    return jnp.select(
-        [kind < share * n / 3 for n in (1, 2, 3)], [place < a, outside, scattered], False
-    )
+from langflow_jax.parallel import randomness
+from langflow_jax.parallel.randomness import Keys
+from langflow_jax.parallel.sharding import replicate
+from langflow_jax.sampling.prompts import random_prompts
 
 
 @dataclasses.dataclass(frozen=True)
-class LangFlow(Flow):
-    """The paper's recipe, with its ablations as settings."""
+class LangFlow(Flow["GumbelModel"]):
+    """LangFlow as published: flow matching on token embeddings, trained by cross-entropy."""
 
-    name: ClassVar[str] = "langflow"
-    inherited: ClassVar[tuple[str, ...]] = ("ramp",)
+    name = "langflow"
 
     self_conditioning: float = 0.25
     """Share of steps that condition on a first pass. 0 builds a model without that input."""
@@ -111,7 +60,7 @@ class LangFlow(Flow):
     """Whether the logits have that term at all."""
     normalise: bool = True
     """Whether embeddings are scaled to norm √width."""
-    schedule: str = "learned"
+    schedule: Literal["learned", "fixed", "uniform"] = "learned"
     """A `learned` Gumbel, a `fixed` one, or `uniform` time on the linear path."""
     loc: float | None = None
     """The Gumbel's μ at the start. By default log(D / (2·log V)), which is near the fitted one."""
@@ -121,74 +70,166 @@ class LangFlow(Flow):
     """The probability cut from each tail of the schedule."""
 
     def __post_init__(self) -> None:
+        schema.check_choices(self, "method")
         require(0 <= self.self_conditioning <= 1, "method.self_conditioning must be from 0 to 1.")
         require(0 <= self.context < 1, "method.context must be from 0 to below 1.")
         require(self.ramp_steps >= 0, "method.ramp_steps must not be negative.")
         require(self.scale > 0, "method.scale must be positive.")
         require(0 < self.cutoff < 0.5, "method.cutoff must lie between 0 and 0.5.")
-        require(
-            self.schedule in ("learned", "fixed", "uniform"),
-            f"method.schedule is {self.schedule!r}; choose learned, fixed or uniform.",
-        )
+
+    def build(
+        self, network: TransformerConfig, vocabulary: Vocabulary, rngs: nnx.Rngs
+    ) -> "GumbelModel":
+        return LangFlowModel(self, network, vocabulary.size, rngs)
+
+    def loss(self, model: "GumbelModel", batch: Batch, step: StepInfo) -> Loss:
+        time_keys, noise_keys, first_dropout, dropout = randomness.split(batch.keys, 4)
+        denoiser = model.denoiser(batch, dropout)
+
+        # 1. Noising
+        gamma = jax.lax.stop_gradient(model.gamma(step.uniform(time_keys)))
+        e = denoiser.table[batch.tokens]
+        z = noise(e, gamma, randomness.normal(noise_keys, *e.shape[1:]))
+
+        # 2. Self-conditioning
+        now = jax.random.bernoulli(step.key, self.self_conditioning)
+        self_cond = first_pass_or_zero(model, batch, z, gamma, first_dropout, now)
+
+        # 3. The logits, with the logit term of `LogitTermModel.predict`
+        logits = denoiser.logits(z, gamma, self_cond)
+
+        # 4. The loss. `terms` are its value at each position, and carry no gradient.
+        total, terms = logits.loss(cross_entropy, batch.tokens, where=batch.loss_mask)
+        if self.schedule != "learned":
+            return Loss(total)
+
+        # 5. The schedule's fit
+        tokens = batch.scored.sum(1)
+        error = terms.sum(1) / jnp.maximum(tokens, 1) - model.schedule(gamma)
+        misfit = jnp.sum(tokens * error**2, where=self._fitted_rows(batch))
+        return Loss(total + misfit, {"loss": total, "schedule_loss": misfit})
+
+    def _fitted_rows(self, batch: Batch) -> Array | None:
+        """Rows with `context` are easier than those that the schedule is for."""
+        return ~batch.given.any(1) if self.context and batch.given is not None else None
+
+    def augment(self, batch: Batch) -> Batch:
+        return batch.with_given(random_prompts(batch, self.context)) if self.context else batch
+
+    def before_step(self, model: "GumbelModel", step: Int[Array, ""]) -> None:
+        model.ramp.set_value(self.logit_term * model.ramp_at(step, self.ramp_steps))
+
+    def describe(self, model: "GumbelModel") -> Metrics:
+        gumbel = model.schedule
+        fitted = {"loc": gumbel.loc[...], "scale": gumbel.scale, "entropy": gumbel.entropy[...]}
+        shown = {} if self.schedule == "uniform" else fitted
+        return {"ramp": model.ramp[...]} | {f"schedule/{name}": x for name, x in shown.items()}
 
     def idle(self) -> Idle:
         return {
-            **({} if self.schedule == "learned" else super().idle()),
+            **idle_if(
+                self.schedule != "learned", "optimizer.schedule_rate", "unless it is learned"
+            ),
             **idle_if(self.schedule == "uniform", "method.loc method.scale", "with uniform time"),
             **idle_if(not self.logit_term, "method.ramp_steps", "without the logit term"),
         }
 
-    def build(self, network: DiTConfig, alphabet: Alphabet, rngs: nnx.Rngs) -> Any:
-        return LangFlowModel(self, network, alphabet.size, rngs)
 
-    def advance(self, weights: dict[str, Array], step: Int[Array, ""]) -> dict[str, Array]:
-        return {"ramp": self.logit_term * ramp_at(step, self.ramp_steps, weights["ramp"])}
+def first_pass_or_zero(
+    model: FlowModel, batch: Batch, z: Latent, gamma: Gamma, dropout_keys: Keys, now: Array
+) -> Latent:
+    """ẑ(z, γ, 0) without gradient, or zero. One choice serves the step, so others pay nothing."""
+    model, z, gamma = jax.lax.stop_gradient((model, z, gamma))
+    frozen = model.denoiser(batch, dropout_keys)
+    return jax.lax.cond(now, lambda: frozen.first_pass(z, gamma), lambda: jnp.zeros_like(z))
 
-    def loss(self, model: Any, batch: Batch, turn: Turn) -> Loss:
-        """The cross-entropy of x given z = αe + σε, plus the squared error of the Gumbel's fit."""
-        time_keys, noise_keys, draft_dropout, dropout, context_keys = randomness.split(
-            batch.keys, 5
+
+class LogitTermModel(FlowModel):
+    """The logit term is each token's Gaussian log-likelihood. The network learns the context."""
+
+    output: Output
+    embedding: nnx.Variable
+    ramp: Inherited
+    """r, which rises from 0 to 1 in training."""
+
+    def head(self) -> Head:
+        return self.output.head(self.backbone.config.compute_dtype, self.embedding)
+
+    def predict(self, head: EmbeddingHead, features: Stream, z: Latent, gamma: Gamma) -> Prediction:
+        """logits = W·features + b + r·(α/σ²)·z·Eᵀ, which `head` forms in one product."""
+        gamma = per_position(gamma)
+        return head(features, z, weight=self.ramp[...] * alpha(gamma) / sigma(gamma) ** 2)
+
+    def ramp_at(self, step: Int[Array, ""], ramp_steps: int) -> Float[Array, ""]:
+        """A run that starts from trained weights keeps the r that they had."""
+        return jnp.clip(step / max(ramp_steps, 1), self.ramp[...], 1)
+
+
+class Gumbel(nnx.Module):
+    """The curve H·exp(−exp(−(γ − μ)/β)), fitted to the cross-entropy at γ.
+
+    Drawing γ from the Gumbel(μ, β) then spends equal effort on each nat that the noise destroys.
+    """
+
+    role = "schedule"
+
+    def __init__(self, loc: float, scale: float, entropy: float) -> None:
+        self.loc = nnx.Param(jnp.float32(loc))
+        self.log_scale = nnx.Param(jnp.float32(math.log(scale)))
+        self.entropy = nnx.Param(jnp.float32(entropy))
+
+    @property
+    def scale(self) -> Float[Array, ""]:
+        return jnp.exp(self.log_scale[...])
+
+    def __call__(self, gamma: Gamma) -> Gamma:
+        return self.entropy[...] * schedules.gumbel_cdf(gamma, self.loc[...], self.scale)
+
+
+class GumbelModel(LogitTermModel):
+    """Embeddings, a transformer, a head and the schedule. Subclasses feed the transformer."""
+
+    def __init__(
+        self, method: LangFlow, network: TransformerConfig, embedding: nnx.Variable, rngs: nnx.Rngs
+    ) -> None:
+        self.method, self.embedding, (size, self.latent_width) = method, embedding, embedding.shape
+        self.self_conditioned, self.reads_given = method.self_conditioning > 0, method.context > 0
+        self.backbone = network.build(rngs)
+        self.output = Output(size, network.width, network.tie_head)
+        usual = math.log(self.latent_width / (2 * math.log(size)))
+        self.schedule = Gumbel(
+            usual if method.loc is None else method.loc, method.scale, math.log(size)
         )
-        denoiser, hidden = self.denoiser(model, batch.mask, dropout), batch.real
-        if self.context:
-            denoiser.context = Given(
-                batch.tokens, clean_positions(context_keys, batch, self.context)
-            )
-            hidden &= ~denoiser.context.known
+        self.ramp = Inherited(jnp.float32(0))
+        if self.reads_given:
+            self.clean_flag = nnx.Param(jax.random.normal(rngs.params(), (network.width,)))
 
-        gamma = jax.lax.stop_gradient(model.gamma(turn.quantiles(time_keys)[:, 0]))
-        e = denoiser.table[batch.tokens]
-        z = noise(e, gamma, randomness.normal(noise_keys, *e.shape[1:]))
-        c = self.draft(
-            denoiser,
-            z,
-            gamma,
-            draft_dropout,
-            jax.random.bernoulli(turn.key, self.self_conditioning),
-        )
-        where = hidden if self.context else batch.mask
-        total, terms = denoiser.logits(z, gamma, c).loss(cross_entropy, batch.tokens, where=where)
-        # Clean positions pay nothing, and must not lower the mean that is logged.
-        figures = {"loss": total * batch.real.sum() / jnp.maximum(hidden.sum(), 1)}
-        if self.schedule != "learned":
-            return Loss(total, figures)
+    def table(self) -> Table:
+        return normalise(self.embedding[...]) if self.method.normalise else self.embedding[...]
 
-        # `terms` carry no gradient, so this trains μ, β and H alone, and on rows without context.
-        tokens = batch.real.sum(1)
-        error = terms.sum(1) / tokens - model.schedule(gamma)
-        misfit = jnp.sum(tokens * error**2, where=hidden.sum(1) == tokens)
-        return Loss(total + misfit, figures | {"schedule_loss": misfit})
+    def gamma(self, u: Float[Array, "..."]) -> Float[Array, "..."]:
+        if self.method.schedule == "uniform":
+            return schedules.linear_path(u, self.method.cutoff)
+        return schedules.gumbel(u, self.schedule.loc[...], self.schedule.scale, self.method.cutoff)
 
-    def reads_context(self) -> bool:
-        return self.context > 0
 
-    def describe(self, model: Any) -> dict[str, Float[Array, ""]]:
-        if self.schedule == "uniform":
-            return {"ramp": model.ramp[...]}
-        gumbel = model.schedule
-        return {
-            "ramp": model.ramp[...],
-            "schedule/loc": gumbel.loc[...],
-            "schedule/scale": gumbel.scale,
-            "schedule/entropy": gumbel.entropy[...],
-        }
+class LangFlowModel(GumbelModel):
+    """The paper's network: a DiT on z + W·[z; c], with embeddings as wide as its stream."""
+
+    def __init__(
+        self, method: LangFlow, network: TransformerConfig, size: int, rngs: nnx.Rngs
+    ) -> None:
+        width, dtype = network.width, network.compute_dtype
+        super().__init__(method, network, embedding_table(size, width, rngs), rngs)
+        if self.self_conditioned:
+            self.self_cond = linear(2 * width, width, rngs, dtype, bias=False, zero=True)
+
+    def inputs(self, z: Latent, gamma: Gamma, self_cond: Latent) -> Stream:
+        if not self.self_conditioned:
+            return z
+        return z + self.self_cond(jnp.concatenate([z, self_cond], -1))
+
+    def clean(self, tokens: Tokens) -> Stream:
+        if not self.reads_given:
+            return super().clean(tokens)
+        return replicate(self.table())[tokens] + self.clean_flag[...]

@@ -9,52 +9,55 @@
 """
 
 import dataclasses
-from typing import Any, ClassVar
 
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
-from langflow_jax.contexts import context_embeddings
-from langflow_jax.continuous.noising import Gamma, Latent, evidence
+from langflow_jax.continuous.noising import Gamma, Latent, alpha_over_variance, per_position
+from langflow_jax.data.contexts import context_embeddings, log_unigram
 from langflow_jax.errors import require
-from langflow_jax.nn.dit import DiTConfig, Stream, linear
+from langflow_jax.models.base import CorpusSample, Tokens, Vocabulary
+from langflow_jax.nn.layers import Stream, linear
+from langflow_jax.nn.transformer import TransformerConfig
 from langflow_jax.nn.vocabulary import Head, Logits, embedding_table
-from langflow_jax.objectives.base import Alphabet, Buffer, Tokens, log_unigram
+from langflow_jax.nn.weights import Inherited
 from langflow_jax.objectives.langflow import GumbelModel, LangFlow
-from langflow_jax.sharding import whole
+from langflow_jax.parallel.sharding import replicate
 
 
 class PosteriorModel(GumbelModel):
-    """A DiT on p·F + W·c."""
+    """A transformer on p·F + W·c."""
 
     def __init__(
-        self, method: "LangFlowPlus", network: DiTConfig, size: int, rngs: nnx.Rngs
+        self, method: "LangFlowPlus", network: TransformerConfig, size: int, rngs: nnx.Rngs
     ) -> None:
-        embedding = Buffer(embedding_table(size, method.dimension, rngs)[...])
+        embedding = Inherited(embedding_table(size, method.dimension, rngs)[...])
         super().__init__(method, network, embedding, rngs)
         self.reading = embedding_table(size, network.width, rngs)
-        self.prior = Buffer(jnp.zeros(size, jnp.float32))
+        self.prior = Inherited(jnp.zeros(size, jnp.float32))
         if self.self_conditioned:
-            self.recall = linear(method.dimension, network.width, rngs, bias=False, zero=True)
+            self.self_cond = linear(method.dimension, network.width, rngs, bias=False, zero=True)
+
+    def head(self) -> Head:
+        return self.output.head(self.backbone.config.compute_dtype, self.reading)
+
+    def inputs(self, z: Latent, gamma: Gamma, self_cond: Latent) -> Stream:
+        # This product stays in float32: it is narrow, and near tokens differ in its low bits.
+        scaled = alpha_over_variance(per_position(gamma)) * z
+        posterior = Logits(scaled, Head(self.table(), self.prior[...]))
+        x = posterior.expect(self.reading[...].astype(self.backbone.config.compute_dtype))
+        return x + self.self_cond(self_cond) if self.self_conditioned else x
 
     def clean(self, tokens: Tokens) -> Stream:
-        return whole(self.reading[...])[tokens] + self.clean_flag[...]
-
-    def inputs(self, z: Latent, gamma: Gamma, c: Latent) -> Stream:
-        # This product stays in float32: it is narrow, and near tokens differ in its low bits.
-        posterior = Logits(evidence(gamma)[:, None, None] * z, Head(self.table(), self.prior[...]))
-        reading = self.reading[...].astype(self.backbone.config.compute_dtype)
-        x = posterior.expect(reading)
-        return x + self.recall(c) if self.self_conditioned else x
+        x = replicate(self.reading[...])[tokens]
+        return x + self.clean_flag[...] if self.reads_given else x
 
 
 @dataclasses.dataclass(frozen=True)
 class LangFlowPlus(LangFlow):
-    """The same loss, schedule, samplers and bounds as `LangFlow`."""
+    """LangFlow with narrow, fixed embeddings, whose network reads each token's posterior."""
 
-    name: ClassVar[str] = "langflow_plus"
-    inherited: ClassVar[tuple[str, ...]] = ("ramp", "prior", "embedding")
+    name = "langflow_plus"
 
     self_conditioning: float = 0.0
     """Share of steps that condition on a first pass. 0 builds a model without that input."""
@@ -70,11 +73,12 @@ class LangFlowPlus(LangFlow):
         require(self.dimension > 1, "method.dimension must be at least 2.")
         require(self.jitter > 0, "method.jitter must be positive, or tokens may coincide.")
 
-    def build(self, network: DiTConfig, alphabet: Alphabet, rngs: nnx.Rngs) -> Any:
-        return PosteriorModel(self, network, alphabet.size, rngs)
+    def build(
+        self, network: TransformerConfig, vocabulary: Vocabulary, rngs: nnx.Rngs
+    ) -> PosteriorModel:
+        return PosteriorModel(self, network, vocabulary.size, rngs)
 
-    def statistics(self, alphabet: Alphabet, rows: np.ndarray) -> dict[str, np.ndarray]:
-        return {
-            "prior": log_unigram(rows, alphabet.size),
-            "embedding": context_embeddings(rows, alphabet.size, self.dimension, self.jitter),
-        }
+    def start_from_corpus(self, model: PosteriorModel, rows: CorpusSample) -> None:
+        size = model.prior.shape[0]
+        model.prior.set_value(log_unigram(rows, size))
+        model.embedding.set_value(context_embeddings(rows, size, self.dimension, self.jitter))

@@ -1,25 +1,27 @@
 """Masked diffusion (Sahoo et al., 2024), optionally with self-conditioning."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from langflow_jax import randomness
 from langflow_jax.discrete import masking, schedule
 from langflow_jax.errors import require
-from langflow_jax.nn.attention import Sight
-from langflow_jax.nn.dit import DiTConfig, Stream, linear
+from langflow_jax.models.base import Batch, Positions, Tokens, Vocabulary
+from langflow_jax.models.tokens import TokenModel, absorbing, per_token
+from langflow_jax.nn.attention import EVERYTHING, AttentionMask
+from langflow_jax.nn.layers import Stream, Time, linear
+from langflow_jax.nn.transformer import TransformerConfig
 from langflow_jax.nn.vocabulary import Logits, cross_entropy
-from langflow_jax.objectives import base, tokens
-from langflow_jax.objectives.base import Alphabet, Batch, Tokens
-from langflow_jax.randomness import Keys
-
-Times = Float[Array, " batch"]
+from langflow_jax.objectives.base import Estimator, Loss, Objective, Scoring, StepInfo, Terms
+from langflow_jax.parallel import randomness
+from langflow_jax.parallel.randomness import Keys
+from langflow_jax.sampling.base import Sampler, Watch
+from langflow_jax.sampling.discrete import TokenSampler, undecided
 
 
 def weighted_cross_entropy(logits: Array, x0: Array, weight: Array) -> Array:
@@ -27,26 +29,32 @@ def weighted_cross_entropy(logits: Array, x0: Array, weight: Array) -> Array:
     return weight * cross_entropy(logits, x0)
 
 
-class MaskedModel(tokens.TokenModel):
+class MaskedModel(TokenModel):
     """SUBS: the mask is never predicted, and visible tokens are copied, so the head skips them."""
 
     def __init__(
-        self, method: "MDLM", network: DiTConfig, alphabet: Alphabet, rngs: nnx.Rngs
+        self, method: "MDLM", network: TransformerConfig, vocabulary: Vocabulary, rngs: nnx.Rngs
     ) -> None:
-        super().__init__(network, tokens.absorbing(alphabet), rngs)
+        super().__init__(network, absorbing(vocabulary), rngs)
         self.timed, self.self_conditioned = method.time_conditioning, method.self_conditioning > 0
         if self.self_conditioned:
             width, dtype = network.width, network.compute_dtype
-            self.recall = linear(2 * width, width, rngs, dtype, bias=False, zero=True)
+            self.self_cond = linear(2 * width, width, rngs, dtype, bias=False, zero=True)
 
     def predict(
-        self, xt: Tokens, t: Times, c: Stream | None, sight: Sight, keys: Keys | None = None
+        self,
+        xt: Tokens,
+        t: Time,
+        mask: AttentionMask = EVERYTHING,
+        dropout_keys: Keys | None = None,
+        self_cond: Stream | None = None,
     ) -> Logits:
-        """The logits given the input e + W·[e; c]. A `c` of None is zero."""
+        """The logits of x₀, given the input e + W·[e; c]. A `self_cond` c of None is zero."""
         x = self.embed(xt)
         if self.self_conditioned:
-            x += self.recall(jnp.concatenate([x, jnp.zeros_like(x) if c is None else c], -1))
-        return self(x, self.timed * schedule.sigma(t), sight, keys)
+            c = jnp.zeros_like(x) if self_cond is None else self_cond
+            x += self.self_cond(jnp.concatenate([x, c], -1))
+        return self(x, self.timed * self.sigma(t), mask, dropout_keys)
 
     def summary(self, logits: Logits, xt: Tokens) -> Stream:
         """p·E, the self-conditioning input."""
@@ -55,18 +63,17 @@ class MaskedModel(tokens.TokenModel):
         expected = logits.expect(table, where=masked)
         return jnp.where(masked[..., None], expected, self.embed(xt))
 
-    def first_pass(self, xt: Tokens, t: Times, sight: Sight, keys: Keys | None = None) -> Stream:
-        return self.summary(self.predict(xt, t, None, sight, keys), xt)
+    def first_pass(
+        self, xt: Tokens, t: Time, mask: AttentionMask, keys: Keys | None = None
+    ) -> Stream:
+        return self.summary(self.predict(xt, t, mask, keys), xt)
 
 
 @dataclasses.dataclass(frozen=True)
-class MDLM(base.Objective):
-    """Masks each token with probability 1 − α, and pays −log p(x₀)/t for it."""
+class MDLM(Objective[MaskedModel]):
+    """Masked diffusion: masks each token with probability 1 − α, and pays −log p(x₀)/t for it."""
 
-    name: ClassVar[str] = "mdlm"
-    estimators: ClassVar[Mapping[str, base.Estimator]] = {"elbo": base.Estimator("bound", 32)}
-    samplers: ClassVar[tuple[str, ...]] = ("ancestral", "first_hitting", "ancestral_uncached")
-    sampling_options: ClassVar[tuple[str, ...]] = ("temperature", "nucleus")
+    name = "mdlm"
 
     self_conditioning: float = 0.0
     """Share of steps that condition on a first pass, as in LangFlow."""
@@ -76,75 +83,88 @@ class MDLM(base.Objective):
     def __post_init__(self) -> None:
         require(0 <= self.self_conditioning <= 1, "method.self_conditioning must be from 0 to 1.")
 
-    def build(self, network: DiTConfig, alphabet: Alphabet, rngs: nnx.Rngs) -> Any:
-        return MaskedModel(self, network, alphabet, rngs)
+    @property
+    def estimators(self) -> Mapping[str, Estimator]:
+        return {"elbo": Estimator(self.nll, "bound", 32)}
 
-    def loss(self, model: Any, batch: Batch, turn: base.Turn) -> base.Loss:
-        time_keys, noise_keys, draft_dropout, dropout = randomness.split(batch.keys, 4)
-        t, sight = schedule.training_time(turn.quantiles(time_keys)[:, 0]), Sight(keys=batch.mask)
-        xt = model.kernel.corrupt(batch.tokens, schedule.sigma(t), noise_keys)
-        c = None
+    @property
+    def samplers(self) -> Sequence[Sampler]:
+        return Unmasking(), FirstHitting(), Uncached()
+
+    def build(
+        self, network: TransformerConfig, vocabulary: Vocabulary, rngs: nnx.Rngs
+    ) -> MaskedModel:
+        return MaskedModel(self, network, vocabulary, rngs)
+
+    def loss(self, model: MaskedModel, batch: Batch, step: StepInfo) -> Loss:
+        time_keys, noise_keys, first_dropout, dropout = randomness.split(batch.keys, 4)
+        t, self_cond = schedule.training_time(step.uniform(time_keys)), None
+        xt = model.corrupt(batch, t, noise_keys)
         if model.self_conditioned:
             frozen = jax.lax.stop_gradient(model)
-            c = jax.lax.cond(
-                jax.random.bernoulli(turn.key, self.self_conditioning),
-                lambda: frozen.first_pass(xt, t, sight, draft_dropout),
+            self_cond = jax.lax.cond(
+                jax.random.bernoulli(step.key, self.self_conditioning),
+                lambda: frozen.first_pass(xt, t, batch.attention_mask, first_dropout),
                 lambda: jnp.zeros_like(frozen.embed(xt)),
             )
-        return tokens.plain_loss(
-            model.predict(xt, t, c, sight, dropout),
-            weighted_cross_entropy,
-            batch.tokens,
-            tokens.per_token(1 / t, xt),
-            where=batch.real & (xt == model.kernel.mask_id),
-        )
+        logits = model.predict(xt, t, batch.attention_mask, dropout, self_cond)
+        masked, weight = batch.scored & (xt == model.kernel.mask_id), per_token(1 / t, xt)
+        return Loss(logits.loss(weighted_cross_entropy, batch.tokens, weight, where=masked)[0])
 
-    def nll(
-        self, model: Any, batch: Batch, scoring: base.Scoring, effort: base.Effort
-    ) -> base.Terms:
+    def nll(self, model: MaskedModel, batch: Batch, scoring: Scoring) -> Terms:
         """The bound over all masking probabilities from 0 to 1, which leaves no prior term."""
-        sight, two_pass = (
-            Sight(keys=batch.mask),
-            model.self_conditioned and scoring.self_conditioning,
-        )
+        mask, two_pass = batch.attention_mask, model.self_conditioned and scoring.self_conditioning
 
-        def integrand(u: Times, keys: Keys) -> Float[Array, " batch"]:
-            masked, weight, t = masking.mask_by_count(keys, batch.real, u)
-            xt = jnp.where(masked, model.kernel.mask_id, batch.tokens)
-            logits = model.predict(
-                xt, t, model.first_pass(xt, t, sight) if two_pass else None, sight
-            )
+        def integrand(u: Float[Array, " batch"], keys: Keys) -> Float[Array, " batch"]:
+            masked, weight, t = masking.mask_by_count(keys, batch.scored, u)
+            xt = jnp.where(masked, jnp.array(model.kernel.mask_id), batch.tokens)
+            self_cond = model.first_pass(xt, t, mask) if two_pass else None
+            logits = model.predict(xt, t, mask, self_cond=self_cond)
             return weight * logits.map(cross_entropy, batch.tokens, where=masked).sum(1)
 
-        return {"diffusion": randomness.stratified_mean(integrand, batch.keys, effort.steps)}
+        return {"diffusion": randomness.stratified_mean(integrand, batch.keys, scoring.steps)}
 
-    def calls(self, sampler: str, steps: int | None, length: int) -> int:
-        return length if sampler == "first_hitting" else super().calls(sampler, steps, length)
 
-    def sample(
-        self,
-        model: Any,
-        keys: Keys,
-        sampling: base.Sampling,
-        given: base.Given,
-        watch: base.Watch | None = None,
+class Unmasking(TokenSampler[MaskedModel]):
+    """Ancestral sampling, which skips the calls that would unmask nothing."""
+
+    name = "ancestral"
+    model_type = MaskedModel
+    on_grid: ClassVar[bool] = True
+    cached: ClassVar[bool] = True
+
+    def __call__(
+        self, model: MaskedModel, batch: Batch, steps: int, watch: Watch | None = None
     ) -> Tokens:
-        time_keys, draw_keys = randomness.split(keys, 2)
-        draw_keys = randomness.token_keys(draw_keys, jnp.arange(sampling.length))
-        mask_id = model.kernel.mask_id
+        time_keys, draw_keys = randomness.split(batch.keys, 2)
 
-        def fill(state: tuple, now: Bool[Array, "batch length"], t: Times, call: Array) -> tuple:
+        def fill(state: tuple, now: Positions, t: Time, call: Array) -> tuple:
             x, c = state
             if watch:
-                watch(call, jnp.where(x == mask_id, -1, x))
-            logits = model.predict(x, t, c, Sight())
-            filled = jnp.where(now, tokens.draw_tokens(logits, draw_keys, sampling, now), x)
+                watch(undecided(x, model.kernel))
+            logits = model.predict(x, t, self_cond=c)
+            filled = jnp.where(now, self.draw(logits, draw_keys, now), x)
             return filled, None if c is None else model.summary(logits, x)
 
-        grid = None if sampling.sampler == "first_hitting" else sampling.steps
-        times = jnp.where(given.known, 0, masking.reveal_times(time_keys, sampling.length, grid))
-        x = given.apply(jnp.full_like(given.tokens, mask_id))
+        grid = steps if self.on_grid else None
+        times = batch.scored * masking.reveal_times(time_keys, batch.tokens.shape[1], grid)
+        x = batch.keep_given(jnp.full_like(batch.tokens, jnp.array(model.kernel.mask_id)))
         c = jnp.zeros_like(model.embed(x)) if model.self_conditioned else None
         # With self-conditioning every call changes the next one's input, so none can be skipped.
-        uncached = model.self_conditioned or sampling.sampler == "ancestral_uncached"
-        return masking.unmask(fill, (x, c), times, grid if uncached else None)[0]
+        cached = self.cached and not model.self_conditioned
+        return masking.unmask(fill, (x, c), times, None if cached else grid)[0]
+
+
+class Uncached(Unmasking):
+    """Ancestral sampling that makes every call."""
+
+    name, cached = "ancestral_uncached", False
+
+
+class FirstHitting(Unmasking):
+    """One call for each token, in a random order: the limit of many steps."""
+
+    name, on_grid = "first_hitting", False
+
+    def nfe(self, model: MaskedModel, steps: int | None, length: int) -> int:
+        return length

@@ -1,76 +1,99 @@
 """Score entropy discrete diffusion (Lou, Meng and Ermon, 2024), on both of its graphs."""
 
-import abc
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from langflow_jax import randomness
 from langflow_jax.discrete import draws, masking, schedule, scores
 from langflow_jax.discrete.kernels import Resampling, uniform_row_entropy
 from langflow_jax.discrete.schedule import EPSILON, Times
-from langflow_jax.nn.attention import Sight
-from langflow_jax.nn.dit import DiTConfig
-from langflow_jax.objectives import base, tokens
-from langflow_jax.objectives.base import Alphabet, Batch, Tokens
-from langflow_jax.randomness import Keys
+from langflow_jax.models.base import Batch, Tokens, Vocabulary
+from langflow_jax.models.tokens import TokenModel, absorbing, per_token
+from langflow_jax.nn.transformer import TransformerConfig
+from langflow_jax.objectives.base import (
+    Estimator,
+    Loss,
+    Objective,
+    Scoring,
+    StepInfo,
+    Terms,
+    constant_term,
+)
+from langflow_jax.parallel import randomness
+from langflow_jax.parallel.randomness import Keys
+from langflow_jax.sampling.base import Sampler, Watch
+from langflow_jax.sampling.discrete import position_keys, reverse_chain
 
 
-class SEDD(base.Objective):
-    """The samplers, which are the same on both graphs."""
+class ScoreModel(TokenModel):
+    """Its outputs are log ratios of probabilities, on MDLM's schedule."""
 
-    estimators: ClassVar[Mapping[str, base.Estimator]] = {"elbo": base.Estimator("bound", 32)}
-    samplers: ClassVar[tuple[str, ...]] = ("analytic", "euler")
-    sampling_options: ClassVar[tuple[str, ...]] = ()
+    def rate(self, t: Times) -> Times:
+        """dσ/dt."""
+        return schedule.rate(t)
 
-    @abc.abstractmethod
-    def noise(self, t: Times) -> tuple[Times, Times]:
-        """σ and dσ/dt."""
 
-    def step_weights(
-        self, raw: Array, xt: Array, t: Times, s: Times, kernel: Resampling, sampler: str
+class GeometricModel(ScoreModel):
+    """σ rises geometrically from 10⁻⁴ to 20."""
+
+    def sigma(self, t: Times) -> Times:
+        return 1e-4 ** (1 - t) * 20**t
+
+    def rate(self, t: Times) -> Times:
+        return self.sigma(t) * math.log(20 / 1e-4)
+
+    def token_loss(self, raw: Array, x0: Array, xt: Array, t: Times) -> Array:
+        log_s = scores.log_score(raw, xt, self.sigma(t), self.kernel)
+        return self.rate(t) * scores.uniform_entropy(log_s, x0, xt, self.sigma(t))
+
+
+class Analytic(Sampler[ScoreModel]):
+    """Tweedie τ-leaping on equal steps of t, then a clean-up to σ = 0."""
+
+    name = "analytic"
+    model_type = ScoreModel
+
+    def leap(self, model: ScoreModel, log_s: Array, xt: Array, t: Times, s: Times) -> Array:
+        elapsed = model.sigma(t) - jnp.where(s < 0, 0, model.sigma(s))
+        return scores.analytic_weights(log_s, xt, elapsed, model.kernel)
+
+    def weights(
+        self, model: ScoreModel, raw: Array, xt: Array, t: Times, s: Times
     ) -> Float[Array, "... states"]:
-        """The weights of a step from t to s. A negative s asks for the clean-up, to σ = 0."""
-        sigma, rate = self.noise(t)
-        log_s, last = scores.log_score(raw, xt, sigma, kernel), (s < 0)[..., None]
-        elapsed = sigma - jnp.where(s < 0, 0, self.noise(s)[0])
-        weights = scores.analytic_weights(log_s, xt, elapsed, kernel)
-        if sampler == "euler":
-            weights = jnp.where(
-                last, weights, scores.euler_weights(log_s, xt, (t - s) * rate, kernel)
-            )
-        return jnp.where(last & (kernel.prior == 1), 0, weights)
+        """Those of a step from t to s. A negative s asks for the clean-up."""
+        log_s = scores.log_score(raw, xt, model.sigma(t), model.kernel)
+        weights = self.leap(model, log_s, xt, t, s)
+        return jnp.where((s < 0)[..., None] & (model.kernel.prior == 1), 0, weights)
 
-    def sample(
-        self,
-        model: Any,
-        keys: Keys,
-        sampling: base.Sampling,
-        given: base.Given,
-        watch: base.Watch | None = None,
+    def __call__(
+        self, model: ScoreModel, batch: Batch, steps: int, watch: Watch | None = None
     ) -> Tokens:
-        kernel, times = (
-            model.kernel,
-            jnp.r_[jnp.linspace(1, schedule.LAST_TIME, sampling.steps), -1],
-        )
+        kernel, times = model.kernel, jnp.r_[jnp.linspace(1, schedule.LAST_TIME, steps), -1]
 
         def draw(raw: Array, xt: Array, t: Times, s: Times, keys: Array) -> Array:
-            return draws.from_weights(
-                self.step_weights(raw, xt, t, s, kernel, sampling.sampler), keys
-            )
+            return draws.from_weights(self.weights(model, raw, xt, t, s), keys)
 
-        def step(x: Tokens, call: Int[Array, ""], keys: Array) -> Tokens:
-            t, s = jnp.full(x.shape, times[call]), jnp.full(x.shape, times[call + 1])
+        def step(x: Tokens, t: Times, s: Times, keys: Keys) -> Tokens:
             movable = None if kernel.mask_id is None else x == kernel.mask_id
-            new = model(x, self.noise(t[:, 0])[0]).map(draw, x, t, s, keys, where=movable)
+            arguments = (x, *per_token((t, s), x), position_keys(keys, x.shape[1]))
+            new = model.predict(x, t).map(draw, *arguments, where=movable)
             return new if movable is None else jnp.where(movable, new, x)
 
-        return tokens.reverse_chain(step, kernel, keys, sampling, given, watch)
+        return reverse_chain(step, kernel, batch, times, watch)
+
+
+class EulerLeaps(Analytic):
+    """Euler τ-leaping, then a clean-up to σ = 0."""
+
+    name = "euler"
+
+    def leap(self, model: ScoreModel, log_s: Array, xt: Array, t: Times, s: Times) -> Array:
+        euler = scores.euler_weights(log_s, xt, (t - s) * model.rate(t), model.kernel)
+        return jnp.where((s < 0)[..., None], super().leap(model, log_s, xt, t, s), euler)
 
 
 def absorbing_loss(raw: Array, x0: Array, t: Times) -> Array:
@@ -79,82 +102,89 @@ def absorbing_loss(raw: Array, x0: Array, t: Times) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class SEDDAbsorb(SEDD):
-    """Tokens are masked, on MDLM's schedule."""
+class SEDDAbsorb(Objective[ScoreModel]):
+    """Score entropy diffusion in which tokens are masked, on MDLM's schedule."""
 
-    name: ClassVar[str] = "sedd_absorb"
+    name = "sedd_absorb"
 
-    def build(self, network: DiTConfig, alphabet: Alphabet, rngs: nnx.Rngs) -> Any:
-        return tokens.TokenModel(network, tokens.absorbing(alphabet), rngs)
+    @property
+    def estimators(self) -> Mapping[str, Estimator]:
+        return {"elbo": Estimator(self.nll, "bound", 32)}
 
-    def noise(self, t: Times) -> tuple[Times, Times]:
-        return schedule.sigma(t), schedule.rate(t)
+    @property
+    def samplers(self) -> Sequence[Sampler]:
+        return Analytic(), EulerLeaps()
 
-    def loss(self, model: Any, batch: Batch, turn: base.Turn) -> base.Loss:
+    def build(
+        self, network: TransformerConfig, vocabulary: Vocabulary, rngs: nnx.Rngs
+    ) -> ScoreModel:
+        return ScoreModel(network, absorbing(vocabulary), rngs)
+
+    def loss(self, model: ScoreModel, batch: Batch, step: StepInfo) -> Loss:
         time_keys, noise_keys, dropout = randomness.split(batch.keys, 3)
-        t = schedule.training_time(turn.quantiles(time_keys)[:, 0])
-        xt, logits = tokens.corrupted(model, batch, schedule.sigma(t), noise_keys, dropout)
-        masked = batch.real & (xt == model.kernel.mask_id)
-        times = tokens.per_token(t, xt)
-        return tokens.plain_loss(logits, absorbing_loss, batch.tokens, times, where=masked)
+        t = schedule.training_time(step.uniform(time_keys))
+        xt = model.corrupt(batch, t, noise_keys)
+        raw = model.predict(xt, t, batch.attention_mask, dropout)
+        masked = batch.scored & (xt == model.kernel.mask_id)
+        return Loss(raw.loss(absorbing_loss, batch.tokens, per_token(t, xt), where=masked)[0])
 
-    def nll(
-        self, model: Any, batch: Batch, scoring: base.Scoring, effort: base.Effort
-    ) -> base.Terms:
+    def nll(self, model: ScoreModel, batch: Batch, scoring: Scoring) -> Terms:
         """The score entropy from t = 0 to 1, and the KL from (1 − ε)·mask + ε·uniform at t = 1."""
 
         def integrand(u: Times, keys: Keys) -> Float[Array, " batch"]:
-            masked, weight, level = masking.mask_by_count(keys, batch.real, u)
-            xt, t = jnp.where(masked, model.kernel.mask_id, batch.tokens), level / (1 - EPSILON)
-            logits = model(xt, schedule.sigma(jnp.minimum(t, 1)), Sight(keys=batch.mask))
-            terms = logits.map(scores.absorbing_entropy, batch.tokens, where=masked)
+            masked, weight, level = masking.mask_by_count(keys, batch.scored, u)
+            xt = jnp.where(masked, jnp.array(model.kernel.mask_id), batch.tokens)
+            t = level / (1 - EPSILON)
+            raw = model.predict(xt, jnp.minimum(t, 1), batch.attention_mask)
+            terms = raw.map(scores.absorbing_entropy, batch.tokens, where=masked)
             return (t <= 1) * weight * terms.sum(1)
 
         return {
-            "diffusion": randomness.stratified_mean(integrand, batch.keys, effort.steps),
-            "prior": tokens.constant_term(EPSILON * math.log(model.kernel.states - 1), batch),
+            "diffusion": randomness.stratified_mean(integrand, batch.keys, scoring.steps),
+            "prior": constant_term(EPSILON * math.log(model.kernel.states - 1), batch),
         }
 
 
 @dataclasses.dataclass(frozen=True)
-class SEDDUniform(SEDD):
-    """Tokens are redrawn uniformly, with σ rising geometrically from 10⁻⁴ to 20."""
+class SEDDUniform(Objective[GeometricModel]):
+    """Score entropy diffusion in which tokens are redrawn uniformly."""
 
-    name: ClassVar[str] = "sedd_uniform"
+    name = "sedd_uniform"
 
-    def build(self, network: DiTConfig, alphabet: Alphabet, rngs: nnx.Rngs) -> Any:
-        return tokens.TokenModel(network, Resampling(alphabet.size), rngs)
+    @property
+    def estimators(self) -> Mapping[str, Estimator]:
+        return {"elbo": Estimator(self.nll, "bound", 32)}
 
-    def noise(self, t: Times) -> tuple[Times, Times]:
-        sigma = 1e-4 ** (1 - t) * 20**t
-        return sigma, sigma * math.log(20 / 1e-4)
+    @property
+    def samplers(self) -> Sequence[Sampler]:
+        return Analytic(), EulerLeaps()
 
-    def token_loss(self, raw: Array, x0: Array, xt: Array, t: Times) -> Array:
-        sigma, rate = self.noise(t)
-        log_s = scores.log_score(raw, xt, sigma, Resampling(raw.shape[-1]))
-        return rate * scores.uniform_entropy(log_s, x0, xt, sigma)
+    def build(
+        self, network: TransformerConfig, vocabulary: Vocabulary, rngs: nnx.Rngs
+    ) -> GeometricModel:
+        return GeometricModel(network, Resampling(vocabulary.size), rngs)
 
-    def loss(self, model: Any, batch: Batch, turn: base.Turn) -> base.Loss:
+    def loss(self, model: GeometricModel, batch: Batch, step: StepInfo) -> Loss:
         time_keys, noise_keys, dropout = randomness.split(batch.keys, 3)
-        t = schedule.training_time(turn.quantiles(time_keys)[:, 0])
-        xt, logits = tokens.corrupted(model, batch, self.noise(t)[0], noise_keys, dropout)
-        arguments = (batch.tokens, xt, tokens.per_token(t, xt))
-        return tokens.plain_loss(logits, self.token_loss, *arguments, where=batch.mask)
+        t = schedule.training_time(step.uniform(time_keys))
+        xt = model.corrupt(batch, t, noise_keys)
+        raw = model.predict(xt, t, batch.attention_mask, dropout)
+        arguments = (batch.tokens, xt, per_token(t, xt))
+        return Loss(raw.loss(model.token_loss, *arguments, where=batch.loss_mask)[0])
 
-    def nll(
-        self, model: Any, batch: Batch, scoring: base.Scoring, effort: base.Effort
-    ) -> base.Terms:
+    def nll(self, model: GeometricModel, batch: Batch, scoring: Scoring) -> Terms:
         """σ is not 0 at t = 0, so x₀ is decoded from that token by the forward kernel itself."""
 
         def integrand(t: Times, keys: Keys) -> Float[Array, " batch"]:
-            xt, logits = tokens.corrupted(model, batch, self.noise(t)[0], keys)
-            terms = logits.map(self.token_loss, batch.tokens, xt, tokens.per_token(t, xt))
-            return terms.sum(1, where=batch.real)
+            xt = model.corrupt(batch, t, keys)
+            raw = model.predict(xt, t, batch.attention_mask)
+            terms = raw.map(model.token_loss, batch.tokens, xt, per_token(t, xt))
+            return terms.sum(1, where=batch.scored)
 
         states = model.kernel.states
-        first, last = uniform_row_entropy(states, self.noise(jnp.array([0.0, 1.0]))[0])
+        first, last = uniform_row_entropy(states, model.sigma(jnp.array([0.0, 1.0])))
         return {
-            "reconstruction": tokens.constant_term(first, batch),
-            "diffusion": randomness.stratified_mean(integrand, batch.keys, effort.steps),
-            "prior": tokens.constant_term(jnp.maximum(math.log(states) - last, 0), batch),
+            "reconstruction": constant_term(first, batch),
+            "diffusion": randomness.stratified_mean(integrand, batch.keys, scoring.steps),
+            "prior": constant_term(jnp.maximum(math.log(states) - last, 0), batch),
         }

@@ -20,10 +20,10 @@ from typing import Any, NamedTuple
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.sharding import AbstractMesh
 
-from langflow_jax import sharding
 from langflow_jax.config import Config
-from langflow_jax.objectives.blueprint import Blueprint
+from langflow_jax.parallel import sharding
 from langflow_jax.planning.topology import as_on_tpu
+from langflow_jax.spec import ModelSpec
 from langflow_jax.training.footprint import pruned
 from langflow_jax.training.step import trace_step
 
@@ -85,14 +85,14 @@ def _trips(body: Jaxpr, constants: int) -> int:
     )
 
 
-def step_flops(blueprint: Blueprint, config: Config, mesh: AbstractMesh | None = None) -> Flops:
+def step_flops(spec: ModelSpec, config: Config, mesh: AbstractMesh | None = None) -> Flops:
     """One update on the global batch, recomputation under `model.remat` included.
 
     The step is traced in float32, where attention is plain products that can be counted. So all
     pairs of positions count, also those that a fused kernel skips.
     """
-    network = dataclasses.replace(blueprint.network, dtype="float32")
+    network = dataclasses.replace(spec.network, dtype="float32")
     mesh = mesh or AbstractMesh((1, 1), sharding.AXES, sharding.AUTO)
     with as_on_tpu():
-        traced = trace_step(dataclasses.replace(blueprint, network=network), config, mesh)
+        traced = trace_step(dataclasses.replace(spec, network=network), config, mesh)
     return matrix_flops(traced.jaxpr.jaxpr)

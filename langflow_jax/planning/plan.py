@@ -8,12 +8,12 @@ from langflow_jax.data.arrays import find_arrays
 from langflow_jax.data.prepared import is_prepared
 from langflow_jax.data.sources import is_files
 from langflow_jax.data.tokenizer_names import comes_from_corpus, size_to_train
-from langflow_jax.objectives.base import Alphabet
-from langflow_jax.objectives.blueprint import Blueprint
+from langflow_jax.io.storage import as_path
+from langflow_jax.models.base import Vocabulary
 from langflow_jax.planning.flops import Flops, step_flops
 from langflow_jax.planning.topology import Topology, as_on_tpu
-from langflow_jax.storage import as_path
-from langflow_jax.training import loop
+from langflow_jax.spec import ModelSpec
+from langflow_jax.training import run
 from langflow_jax.training.fitting import Candidates, remedies
 
 PUBLISHED = {"openai-community/gpt2": (50257, None), "google-bert/bert-base-uncased": (30522, 103)}
@@ -35,7 +35,7 @@ class Plan:
     rows_per_chip: int
     """At once, so in one part of an accumulated batch."""
     state_bytes: int
-    """Weights, their average and the optimiser's moments. This is exact."""
+    """Weights, their EMA and the optimiser's state. This is exact."""
     working_bytes: int
     """Activations and gradients. This is an estimate."""
     chip_bytes: int
@@ -51,11 +51,11 @@ class Plan:
     """What a chip sends over the `fsdp` axis, the `data` axis, and of that between `slices`."""
 
 
-def planned_blueprint(config: Config, classes: tuple[str, ...] = ()) -> Blueprint:
+def planned_spec(config: Config, classes: tuple[str, ...] = ()) -> ModelSpec:
     """The model that the config trains, without reading or tokenising any text."""
     data = config.data
     if find_arrays(data.path, data) or (is_files(data.path) and is_prepared(as_path(data.path))):
-        return loop.blueprint_for(config, open_corpus(data, asked=()))
+        return run.spec_for(config, open_corpus(data, asked=()))
     if comes_from_corpus(data.tokenizer):  # `chars` is planned with as many as there are bytes
         size, mask_id = size_to_train(data.tokenizer) or 256, None
     elif data.tokenizer in PUBLISHED:
@@ -63,7 +63,7 @@ def planned_blueprint(config: Config, classes: tuple[str, ...] = ()) -> Blueprin
     else:
         tokenizer = get_tokenizer(data.tokenizer)
         size, mask_id = tokenizer.vocab_size, tokenizer.mask_id
-    return Blueprint(config.method, config.model, Alphabet(size, data.length, mask_id, classes))
+    return ModelSpec(config.method, config.model, Vocabulary(size, data.length, mask_id, classes))
 
 
 def traffic(weight_bytes: int, data: int, fsdp: int, slices: int, parts: int) -> dict[str, int]:
@@ -86,11 +86,11 @@ def make_plan(config: Config, topology: Topology) -> Plan:
 
     # cuDNN cannot be traced without a GPU, and stores what splash attention does.
     with as_on_tpu():
-        blueprint = planned_blueprint(config)
-        steps = Candidates(blueprint, config, mesh, padded=config.data.packing == "padded")
+        spec = planned_spec(config)
+        steps = Candidates(spec, config, mesh, padded=config.data.packing == "padded")
         parts = steps.propose(room)
         working = steps.estimate(parts)
-        flops = step_flops(blueprint, steps.with_parts(parts), mesh)
+        flops = step_flops(spec, steps.with_parts(parts), mesh)
     parameters = sum(x.size for x in steps.state.params.values())
     fits = steps.held + working <= room.capacity
     return Plan(
@@ -98,7 +98,7 @@ def make_plan(config: Config, topology: Topology) -> Plan:
         slices=topology.slices,
         mesh=dict(mesh.shape),
         parameters=parameters,
-        tokens=config.train.batch_size * blueprint.alphabet.length,
+        tokens=config.train.batch_size * spec.vocabulary.length,
         accumulation=parts,
         rows_per_chip=steps.rows // parts,
         state_bytes=steps.held,

@@ -9,9 +9,10 @@ from unittest import mock
 
 from jax.sharding import AbstractMesh
 
-from langflow_jax import limits, sharding
+from langflow_jax import limits
 from langflow_jax.errors import UserError, require
-from langflow_jax.memory import Room
+from langflow_jax.parallel import sharding
+from langflow_jax.parallel.memory import Room
 
 
 class Chip(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from langflow_jax.evaluation import conditions
-from langflow_jax.results import Result
+from langflow_jax.evaluation.results import Result
 
 Entry = dict[str, Any]
 """A result as one flat row: its figures, its protocol and the `model` that it is about."""

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from langflow_jax.api import Model
 from langflow_jax.data import Tokenizer
-from langflow_jax.evaluation import sampling
+from langflow_jax.model import Model
 from langflow_jax.report.cells import printable
+from langflow_jax.sampling import generate
 
 FRAMES, TOKENS = 11, 128
 """The most that are shown."""
@@ -22,8 +22,8 @@ class Frame(NamedTuple):
 
 
 def denoising(model: Model, calls: int) -> list[Frame]:
-    how = sampling.choose(model.blueprint, steps=calls)
-    return lay_out(sampling.trace(model.runner(), how), model.tokenizer)
+    how = generate.choose(model.spec, steps=calls)
+    return lay_out(generate.trajectories(model.runner(), 1, how).tokens[0], model.tokenizer)
 
 
 def lay_out(trace: Int[np.ndarray, "frames length"], tokenizer: Tokenizer | None) -> list[Frame]:

@@ -8,14 +8,15 @@ from collections.abc import Sequence
 import jinja2
 from etils import epath
 
-from langflow_jax import api, limits, model_files, storage
+from langflow_jax import api, limits
 from langflow_jax.errors import UserError, require
+from langflow_jax.io import model_files, storage
+from langflow_jax.io.storage import as_path
+from langflow_jax.io.workdir import Workdir
 from langflow_jax.report import cells, tables
 from langflow_jax.report.charts import Charts
 from langflow_jax.report.denoising import Frame, denoising
 from langflow_jax.report.subjects import Subject, gather
-from langflow_jax.storage import as_path
-from langflow_jax.training.workdir import Workdir
 
 log = logging.getLogger(__name__)
 

@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from langflow_jax import results
 from langflow_jax.data import load_rows
 from langflow_jax.errors import require
+from langflow_jax.evaluation import results
 from langflow_jax.evaluation.likelihood import perplexity
+from langflow_jax.io.workdir import Workdir
 from langflow_jax.report import cells
 from langflow_jax.report.cells import Entry
 from langflow_jax.training.logs import Record, read_records
-from langflow_jax.training.workdir import Workdir
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 from langflow_jax.evaluation.conditions import unconverged
 from langflow_jax.evaluation.likelihood import perplexity
-from langflow_jax.objectives import OBJECTIVES
+from langflow_jax.objectives import objective_class
 from langflow_jax.report import cells
 from langflow_jax.report.cells import Columns, Entry
 
@@ -50,8 +50,7 @@ def per_same_tokens(entries: list[Entry]) -> list[Entry]:
     """
 
     def skips_bos(entry: Entry) -> bool:
-        objective = OBJECTIVES.get(entry.get("objective", ""))
-        return bool(objective and objective.left_to_right)
+        return "objective" in entry and objective_class(entry["objective"]).left_to_right
 
     def spread(entry: Entry) -> Entry:
         tokens = entry["tokens"] + entry["rows"]

@@ -3,9 +3,9 @@
 import operator
 from collections.abc import Sequence
 
+from langflow_jax.evaluation.results import Result
 from langflow_jax.report import cells
 from langflow_jax.report.cells import Columns, Entry
-from langflow_jax.results import Result
 
 MEANINGS = {
     "Nats a token": "standard error across rows",

@@ -9,10 +9,10 @@ from typing import Any
 
 from etils import epath
 
-from langflow_jax import storage
-from langflow_jax.cache import cache_dir
 from langflow_jax.config import Config
 from langflow_jax.errors import UserError, require
+from langflow_jax.io import storage
+from langflow_jax.io.cache import cache_dir
 
 Record = dict[str, Any]
 

@@ -13,14 +13,16 @@ from typing import NamedTuple
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from langflow_jax import distributed, memory
+from langflow_jax import distributed
 from langflow_jax.config import Config
 from langflow_jax.errors import require
 from langflow_jax.nn import attention, selfcheck
-from langflow_jax.objectives.blueprint import Blueprint
-from langflow_jax.training import footprint
+from langflow_jax.objectives.base import Metrics
+from langflow_jax.parallel import memory
+from langflow_jax.spec import ModelSpec
+from langflow_jax.training import block_check, footprint
 from langflow_jax.training.state import TrainState, abstract_state
-from langflow_jax.training.step import Figures, seed_of, trace_step
+from langflow_jax.training.step import seed_of, trace_step
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +30,7 @@ log = logging.getLogger(__name__)
 class Step(NamedTuple):
     """A compiled step. A batch of another shape is an error, and not a recompilation."""
 
-    update: Callable[..., tuple[TrainState, Figures]]
+    update: Callable[..., tuple[TrainState, Metrics]]
     """Called as `update(state, tokens, mask)`."""
     parts: int
     peak_bytes: int
@@ -69,14 +71,14 @@ class Candidates:
     """A config's step with each accumulation that it allows."""
 
     def __init__(
-        self, blueprint: Blueprint, config: Config, mesh: Mesh | AbstractMesh, padded: bool
+        self, spec: ModelSpec, config: Config, mesh: Mesh | AbstractMesh, padded: bool
     ) -> None:
         check_batch(config, mesh.size)
-        self.blueprint, self.config, self.mesh, self.padded = blueprint, config, mesh, padded
+        self.spec, self.config, self.mesh, self.padded = spec, config, mesh, padded
         self.rows = config.train.batch_size // mesh.size
         divisors = [parts for parts in range(1, self.rows + 1) if self.rows % parts == 0]
         self.choices = [config.train.accumulation] if config.train.accumulation else divisors
-        self.state = abstract_state(blueprint, config.optimizer, mesh)
+        self.state = abstract_state(spec, config.optimizer, mesh)
         self.held = memory.bytes_per_device(self.state)
         self.traced = functools.cache(self._trace)
 
@@ -85,7 +87,7 @@ class Candidates:
         return dataclasses.replace(self.config, train=train)
 
     def _trace(self, parts: int) -> jax.stages.Traced:
-        return trace_step(self.blueprint, self.with_parts(parts), self.mesh, self.padded)
+        return trace_step(self.spec, self.with_parts(parts), self.mesh, self.padded)
 
     def estimate(self, parts: int) -> int:
         """The working memory on a device, beside the state that it holds."""
@@ -95,9 +97,9 @@ class Candidates:
         return fewest_parts(self.choices, room.budget - self.held, self.estimate)
 
 
-def fit(config: Config, mesh: Mesh, blueprint: Blueprint, padded: bool) -> Step:
+def fit(config: Config, mesh: Mesh, spec: ModelSpec, padded: bool) -> Step:
     """The step, checked and compiled. It raises a `UserError` if the devices cannot hold it."""
-    room, steps = memory.room(), Candidates(blueprint, config, mesh, padded)
+    room, steps = memory.room(), Candidates(spec, config, mesh, padded)
     require(
         steps.held < room.capacity,
         f"The weights and the optimiser's state take {memory.show(steps.held)} on each device, "
@@ -108,6 +110,7 @@ def fit(config: Config, mesh: Mesh, blueprint: Blueprint, padded: bool) -> Step:
         steps.traced(first := steps.propose(room))
     with distributed.together():
         selfcheck.check(uses)
+        block_check.check(spec, padded)
 
     def working(parts: int) -> int:
         return memory.needed(steps.traced(parts)) - steps.held

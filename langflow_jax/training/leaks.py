@@ -7,7 +7,7 @@ import numpy as np
 from langflow_jax.data import Corpus, Sketch, open_corpus
 from langflow_jax.data.gathering import is_local
 from langflow_jax.errors import UserError, require
-from langflow_jax.training.workdir import Workdir
+from langflow_jax.io.workdir import Workdir
 
 TOLERATED = 0.02
 """How much more a held-out source may overlap the training text than that does itself."""

@@ -13,9 +13,9 @@ from typing import Any
 
 from etils import epath
 
-from langflow_jax import storage
 from langflow_jax.errors import UserError
-from langflow_jax.storage import is_remote
+from langflow_jax.io import storage
+from langflow_jax.io.storage import is_remote
 
 log = logging.getLogger(__name__)
 

@@ -16,19 +16,20 @@ from clu import metrics
 from etils import epath
 from tqdm import tqdm
 
-from langflow_jax import distributed, storage
+from langflow_jax import distributed
 from langflow_jax.config import Config
 from langflow_jax.errors import UserError
-from langflow_jax.storage import copy, is_remote
+from langflow_jax.io import storage
+from langflow_jax.io.storage import copy, is_remote
+from langflow_jax.io.workdir import Workdir
 from langflow_jax.training.boards import Record, TensorBoard, WeightsAndBiases
-from langflow_jax.training.workdir import Workdir
 
 UPLOAD_SECONDS = 120
 """How far the logs in a bucket may lag. They are also uploaded before each checkpoint."""
 
 
 class Window:
-    """The mean of each figure since the last logged step. It is saved with each checkpoint."""
+    """The mean of each metric since the last logged step. It is saved with each checkpoint."""
 
     def __init__(self, sums: dict[str, list[float]]) -> None:
         self.means = {name: metrics.Average(*np.array(pair)) for name, pair in sums.items()}
@@ -36,8 +37,8 @@ class Window:
     def __len__(self) -> int:
         return max((int(mean.count) for mean in self.means.values()), default=0)
 
-    def add(self, figures: dict[str, float]) -> None:
-        for name, value in figures.items():
+    def add(self, values: dict[str, float]) -> None:
+        for name, value in values.items():
             new = metrics.Average(*np.array([value, 1]))
             self.means[name] = self.means[name].merge(new) if name in self.means else new
 

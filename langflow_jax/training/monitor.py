@@ -3,21 +3,25 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from langflow_jax import randomness, sharding
-from langflow_jax.config import Config
+from langflow_jax.config import Config, OptimizerConfig
 from langflow_jax.data import Corpus, Rows, rows_from_array
-from langflow_jax.evaluation import baselines, likelihood, sampling
-from langflow_jax.evaluation.runner import Runner
-from langflow_jax.objectives.base import Batch, Tokens
-from langflow_jax.objectives.blueprint import Blueprint, Weights
+from langflow_jax.evaluation import baselines, likelihood
+from langflow_jax.models.base import Batch, CorpusSample, Tokens
+from langflow_jax.nn.weights import Weights
+from langflow_jax.objectives.hooks import Calibrates, Describes, Profiles
+from langflow_jax.parallel import randomness, sharding
+from langflow_jax.parallel.batching import Runner
+from langflow_jax.sampling import generate
+from langflow_jax.spec import ModelSpec
 from langflow_jax.training.logs import Record
+from langflow_jax.training.optimizer import schedule
 from langflow_jax.training.state import TrainState
 
 SAMPLE_TOKENS = 2**22
@@ -30,41 +34,49 @@ def spread(rows: Rows, tokens: int) -> tuple[np.ndarray, np.ndarray | None]:
     return rows.read(np.arange(count) * len(rows) // count)
 
 
+def training_sample(corpus: Corpus) -> CorpusSample:
+    tokens, mask = spread(corpus.train, SAMPLE_TOKENS)
+    return tokens if mask is None else np.where(mask, tokens, -1)
+
+
 def _with_keys(tokens: Tokens, mask: jax.Array | None) -> Batch:
     return Batch(tokens, mask, randomness.row_keys(jax.random.key(0), jnp.arange(len(tokens))))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def calibration(blueprint: Blueprint, parts: int, weights: Weights, *rows: Any) -> Weights:
-    model = blueprint.bind(weights)
-    return sharding.whole(blueprint.objective.calibrate(model, _with_keys(*rows), parts))
+def calibration(spec: ModelSpec, parts: int, weights: Weights, *rows: Any) -> Weights:
+    calibrate = cast(Calibrates, spec.objective).calibrate
+    return sharding.replicate(spec.changed(weights, calibrate, _with_keys(*rows), parts))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def profile(blueprint: Blueprint, parts: int, weights: Weights, *rows: Any) -> dict[str, jax.Array]:
-    objective, batch = blueprint.objective, _with_keys(*rows)
+def profile(spec: ModelSpec, parts: int, weights: Weights, *rows: Any) -> dict[str, jax.Array]:
+    objective, batch = spec.objective, _with_keys(*rows)
 
     def weighted(part: Batch) -> dict[str, jax.Array]:
         share = objective.scored(part).sum() / objective.scored(batch).sum()
-        return {
-            name: share * curve
-            for name, curve in objective.profile(blueprint.bind(weights), part).items()
-        }
+        curves = cast(Profiles, objective).profile(spec.bind(weights), part)
+        return {name: share * curve for name, curve in curves.items()}
 
-    return sharding.whole(sharding.sum_in_parts(weighted, (batch,), parts))
+    return sharding.replicate(sharding.sum_in_parts(weighted, (batch,), parts))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _describe(blueprint: Blueprint, weights: Weights) -> dict[str, jax.Array]:
-    return sharding.whole(blueprint.objective.describe(blueprint.bind(weights)))
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _describe(
+    spec: ModelSpec, optimizer: OptimizerConfig, weights: Weights, step: jax.Array
+) -> dict[str, jax.Array]:
+    scalars = {"learning_rate": optimizer.rate * schedule(optimizer, step)}
+    if isinstance(spec.objective, Describes):
+        scalars |= spec.objective.describe(spec.bind(weights))
+    return sharding.replicate(scalars)
 
 
 @dataclasses.dataclass
 class Monitor:
-    """Evaluates the averaged weights on the same rows and noise each time."""
+    """Evaluates the EMA weights on the same rows and noise each time."""
 
     config: Config
-    blueprint: Blueprint
+    spec: ModelSpec
     corpus: Corpus
     mesh: Mesh
     parts: int
@@ -73,10 +85,8 @@ class Monitor:
     """The share of the held-out text that is training text too."""
 
     @functools.cached_property
-    def training_sample(self) -> np.ndarray:
-        """Some training rows, with −1 on padding."""
-        tokens, mask = spread(self.corpus.train, SAMPLE_TOKENS)
-        return tokens if mask is None else np.where(mask, tokens, -1)
+    def training_sample(self) -> CorpusSample:
+        return training_sample(self.corpus)
 
     @functools.cached_property
     def _rows(self) -> Rows:
@@ -86,7 +96,7 @@ class Monitor:
     def _baselines(self) -> Record:
         tokens, mask = self._rows.read(np.arange(len(self._rows)))
         batch = Batch(tokens, mask, None)  # type: ignore[arg-type]  # `scored` draws nothing
-        scored = np.asarray(self.blueprint.objective.scored(batch))
+        scored = np.asarray(self.spec.objective.scored(batch))
         figures = baselines.ngram_nll(self.training_sample, tokens, scored, self.corpus.vocab_size)
         return {f"heldout/{name}": value for name, value in figures.items()}
 
@@ -95,7 +105,7 @@ class Monitor:
         heldout, count = self.corpus.heldout, self.config.train.batch_size
         rows = sharding.put_rows(heldout.read(np.arange(count) * len(heldout) // count), self.mesh)
         with jax.set_mesh(self.mesh):
-            return hook(self.blueprint, self.parts, state.averaged, *rows)
+            return hook(self.spec, self.parts, state.ema_weights, *rows)
 
     def calibrate(self, state: TrainState) -> TrainState:
         """The state with the objective's held-out tuning applied."""
@@ -106,27 +116,29 @@ class Monitor:
         return state._replace(buffers=state.buffers | placed)
 
     def describe(self, state: TrainState) -> Record:
-        """The objective's own scalars, as they are in training."""
+        """The learning rate and the objective's own scalars, as they are in training."""
         with jax.set_mesh(self.mesh):
-            scalars = jax.device_get(_describe(self.blueprint, state.params | state.buffers))
+            weights, optimizer = state.params | state.buffers, self.config.optimizer
+            scalars = jax.device_get(_describe(self.spec, optimizer, weights, state.step))
         return {name: float(value) for name, value in scalars.items()}
 
     def evaluate(self, state: TrainState) -> Record:
         """Figures and samples, for the step's record."""
-        config, objective = self.config.eval, self.blueprint.objective
-        runner = Runner(self.blueprint, state.averaged, self.mesh, progress=False)
+        config, objective = self.config.eval, self.spec.objective
+        runner = Runner(self.spec, state.ema_weights, self.mesh, progress=False)
         record: Record = {}
-        if config.tokens:
-            how: Record = {"estimator": objective.monitor(), "steps": config.draws, "checks": False}
+        if config.tokens and objective.estimators:
+            how: Record = {"estimator": self.spec.monitor(), "steps": config.draws, "checks": False}
             figure = likelihood.estimate(runner, self._rows, self.corpus.tokenizer, **how)
             for name in ("nll", "stderr", "kind", "estimator", "tokens", "unknown_tokens"):
                 record[f"heldout/{name}"] = getattr(figure, name)
             record |= {} if self.overlap is None else {"heldout/overlap": self.overlap}
             record |= self._baselines
-            if curves := jax.device_get(self._run_hook(profile, state)):
+            if isinstance(objective, Profiles):
+                curves = jax.device_get(self._run_hook(profile, state))
                 record["profile"] = {name: curve.tolist() for name, curve in curves.items()}
-        if config.samples:
-            sampler = sampling.choose(self.blueprint, steps=config.sample_steps)
-            rows = np.concatenate(list(sampling.generate(runner, config.samples, sampler)))
-            record["samples"] = [sampling.show(row, self.corpus.tokenizer) for row in rows]
+        if config.samples and self.spec.samplers():
+            sampler = generate.choose(self.spec, steps=config.sample_steps)
+            rows = np.concatenate(list(generate.samples(runner, config.samples, sampler)))
+            record["samples"] = [generate.show(row, self.corpus.tokenizer) for row in rows]
         return record

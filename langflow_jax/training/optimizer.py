@@ -1,74 +1,89 @@
-"""The update rule: clipped Adam with warm-up, and the running average of the weights."""
+"""The update rule, as an optax chain: clipping, then AdamW or Muon on a learning-rate schedule."""
 
 import functools
 import re
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 import optax
+from clu import parameter_overview
 from jaxtyping import Array, Float, Int
 
 from langflow_jax.config import OptimizerConfig
-from langflow_jax.objectives.blueprint import Weights
-
-Moments = dict[str, optax.OptState]
-"""The optimiser's state for each group of parameters."""
-
-BLOCK_MATRICES = r"backbone\.blocks\.\d+\.(qkv|attention_out|up|down)\.kernel"
+from langflow_jax.nn.weights import Role, Weights, roles
+from langflow_jax.spec import ModelSpec
 
 
-def _group(config: OptimizerConfig, name: str) -> str:
-    # A noise schedule has a loss of its own, so it shares neither the rate nor the clipping.
-    if name.startswith("schedule."):
+def schedule(config: OptimizerConfig, step: Int[Array, ""]) -> Float[Array, ""]:
+    """The share of the peak learning rate that update `step` takes. Steps count from 1."""
+    warm_up = jnp.minimum(step / max(config.warmup_steps, 1), 1.0)
+    if config.decay == "none" or not config.decay_steps:
+        return warm_up
+    span = config.decay_steps - config.decay_from
+    if config.decay == "cosine":
+        decay = optax.cosine_decay_schedule(1.0, span, config.decay_floor)
+    else:
+        decay = optax.linear_schedule(1.0, config.decay_floor, span)
+    return warm_up * decay(jnp.maximum(step - config.decay_from, 0))
+
+
+def _group(config: OptimizerConfig, role: Role) -> str:
+    """Checkpoints store the optimiser's state under these names."""
+    if role == "schedule":
         return "schedule"
-    return "matrices" if config.muon_rate and re.fullmatch(BLOCK_MATRICES, name) else "network"
+    return "matrices" if role == "hidden" and config.muon_rate else "network"
 
 
-def _groups(config: OptimizerConfig, arrays: Weights) -> dict[str, Weights]:
-    groups: dict[str, Weights] = {}
-    for name, array in arrays.items():
-        groups.setdefault(_group(config, name), {})[name] = array
-    return groups
+def _rates(config: OptimizerConfig) -> dict[str, float]:
+    return {"matrices": config.muon_rate, "network": config.rate, "schedule": config.schedule_rate}
 
 
-def _rule(config: OptimizerConfig, group: str) -> tuple[optax.GradientTransformation, float]:
-    """A group's direction and rate. No optax chain: its nesting would become the stored format."""
-    if group == "matrices":
-        axes = functools.partial(jax.tree.map, lambda _: optax.contrib.MuonDimensionNumbers())
-        return optax.contrib.scale_by_muon(weight_dimension_numbers=axes), config.muon_rate
-    adam = optax.scale_by_adam(config.beta1, config.beta2)
-    return adam, config.schedule_rate if group == "schedule" else config.rate
+def clipped(spec: ModelSpec) -> dict[str, bool]:
+    """A noise schedule has a loss of its own, so it shares neither the rate nor the clipping."""
+    return {name: role != "schedule" for name, role in roles(spec.abstract).items()}
 
 
-def initial_moments(config: OptimizerConfig, params: Weights) -> Moments:
-    return {name: _rule(config, name)[0].init(x) for name, x in _groups(config, params).items()}
+def make_optimizer(config: OptimizerConfig, spec: ModelSpec) -> optax.GradientTransformation:
+    role_of = roles(spec.abstract)
+    groups = {name: _group(config, role) for name, role in role_of.items()}
+    decayed = {name: role in ("hidden", "matrix") for name, role in role_of.items()}
+    # To Muon, an array of more than two axes is a stack of matrices.
+    axes = functools.partial(jax.tree.map, lambda _: optax.contrib.MuonDimensionNumbers(-2, -1))
+
+    def rule(group: str, rate: float) -> optax.GradientTransformation:
+        return optax.chain(
+            optax.contrib.scale_by_muon(weight_dimension_numbers=axes)
+            if group == "matrices"
+            else optax.scale_by_adam(config.beta1, config.beta2),
+            optax.add_decayed_weights(config.weight_decay, decayed),
+            optax.scale_by_learning_rate(lambda count: rate * schedule(config, count + 1)),
+        )
+
+    clip = optax.clip_by_global_norm(config.clip) if config.clip else optax.identity()
+    rules = {x: rule(x, rate) for x, rate in _rates(config).items() if x in groups.values()}
+    return optax.chain(optax.masked(clip, clipped(spec)), optax.partition(rules, groups))
 
 
-def warm_up(config: OptimizerConfig, step: Int[Array, ""]) -> Float[Array, ""]:
-    """The share of the full rate that update `step` takes."""
-    return jnp.minimum(step / max(config.warmup_steps, 1), 1.0)
-
-
-def update(
-    config: OptimizerConfig, params: Weights, grads: Weights, moments: Moments, step: Int[Array, ""]
-) -> tuple[Weights, Moments, Float[Array, ""]]:
-    """The new parameters and moments, and the norm of the network's gradient before clipping."""
-    network = {name: g for name, g in grads.items() if _group(config, name) != "schedule"}
-    norm = optax.tree.norm(network)
-    if config.clip:
-        grads = grads | optax.tree.scale(config.clip / jnp.maximum(norm, config.clip), network)
-
-    params, moments = dict(params), dict(moments)
-    for group, gradients in _groups(config, grads).items():
-        rule, rate = _rule(config, group)
-        directions, moments[group] = rule.update(gradients, moments[group])
-        for name, direction in directions.items():
-            decay = config.weight_decay if direction.ndim > 1 and group != "schedule" else 0
-            params[name] -= rate * warm_up(config, step) * (direction + decay * params[name])
-    return params, moments, norm
-
-
-def average(config: OptimizerConfig, old: Weights, new: Weights, step: Int[Array, ""]) -> Weights:
-    """The exponential average. Its decay warms up, so that a short run forgets its start."""
+def update_ema(
+    config: OptimizerConfig, ema: Weights, new: Weights, step: Int[Array, ""]
+) -> Weights:
+    """The decay warms up, so that a short run forgets its start."""
     rate = jnp.maximum(1 - config.average_decay, 9 / (10 + step))
-    return {name: old[name] + rate * (new[name] - old[name]) for name in old}
+    return {name: ema[name] + rate * (new[name] - ema[name]) for name in ema}
+
+
+def describe(config: OptimizerConfig, spec: ModelSpec) -> str:
+    """For the log: the parameters of each role, and how they are trained."""
+    role_of, shapes, lines = roles(spec.abstract), spec.shapes(), ["Parameter groups:"]
+    for role in sorted(set(role_of.values())):
+        own: Mapping = {name: shapes[name] for name in role_of if role_of[name] == role}
+        group, names = _group(config, role), (re.sub(r"\.\d+\.", ".*.", name) for name in own)
+        decay = config.weight_decay * (role in ("hidden", "matrix"))
+        lines.append(
+            f"  {role}: {parameter_overview.count_parameters(own):,} parameters, "
+            f"{'Muon' if group == 'matrices' else 'Adam'} at learning rate "
+            f"{_rates(config)[group]:g}, weight decay {decay:g}: "
+            + ", ".join(dict.fromkeys(name.removeprefix("backbone.") for name in names))
+        )
+    return "\n".join(lines)

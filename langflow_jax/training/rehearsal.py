@@ -7,10 +7,10 @@ import numpy as np
 from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from langflow_jax import distributed, sharding, storage
+from langflow_jax import distributed
 from langflow_jax.errors import UserError
-from langflow_jax.training import checkpoints
-from langflow_jax.training.state import TrainState
+from langflow_jax.io import checkpointing, storage
+from langflow_jax.parallel import sharding
 
 FOLDER = "rehearsal"
 EACH = 4096
@@ -31,7 +31,7 @@ def rehearse(parent: epath.Path, mesh: Mesh) -> None:
     step = jax.make_array_from_callback(
         (), NamedSharding(mesh, PartitionSpec()), lambda _: np.int32(0)
     )
-    state = TrainState(step, part, part, part, {"network": part})
+    state = dict.fromkeys(("params", "average", "buffers", "moments"), part) | {"step": step}
 
     def clear() -> None:
         with storage.writing(folder):
@@ -39,14 +39,14 @@ def rehearse(parent: epath.Path, mesh: Mesh) -> None:
                 folder.rmtree()
 
     distributed.on_first(clear)
-    with contextlib.closing(checkpoints.Saver(folder, keep=1)) as saver:
-        saver.save(0, state, checkpoints.Progress())
+    with contextlib.closing(checkpointing.Saver(folder, keep=1)) as saver:
+        saver.save(0, state, checkpointing.Progress())
         saver.wait()
     with distributed.together():
-        if checkpoints.saved_steps(folder) != [0]:
+        if checkpointing.saved_steps(folder) != [0]:
             raise _lost(folder, "it is not listed as finished")
     try:
-        checkpoints.restore(folder, 0, state)  # which verifies the checksums
+        checkpointing.restore(folder, 0, state, 0)  # which verifies the checksums
     except UserError as error:
         raise _lost(folder, storage.brief(error.__cause__ or error)) from error
     distributed.gather(None)  # no host is still reading

@@ -7,9 +7,11 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from langflow_jax import distributed, failures, storage
+from langflow_jax import distributed
 from langflow_jax.errors import UserError
-from langflow_jax.training.workdir import Workdir
+from langflow_jax.io import storage
+from langflow_jax.io.workdir import Workdir
+from langflow_jax.parallel import failures
 
 ATTEMPTS = 4
 """Starts from one checkpoint that may end in a stall, a crash or a lost host."""

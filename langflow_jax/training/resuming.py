@@ -11,15 +11,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from langflow_jax import distributed, settings, storage
+from langflow_jax import distributed, schema
 from langflow_jax.config import Config, ConfigFile, override
 from langflow_jax.data.arrays import is_stream
 from langflow_jax.data.gathering import is_local, require_apart
 from langflow_jax.data.tokenizer import DESCRIPTION
 from langflow_jax.data.tokenizer_names import comes_from_corpus
 from langflow_jax.errors import require
+from langflow_jax.io import storage
+from langflow_jax.io.workdir import Workdir, config_of
 from langflow_jax.options import refuse_idle
-from langflow_jax.training.workdir import Workdir, config_of
 
 log = logging.getLogger(__name__)
 
@@ -45,23 +46,38 @@ def settle(file: ConfigFile, overrides: Mapping[str, Any], workdir: Workdir) -> 
         record = None
     if record:
         config, given = _continued(record, file, overrides)
+        config = _with_decay_steps(config, None if bound else config_of(record))
         if bound:
-            workdir.check_settings(config_of(record), config)
+            with distributed.together():
+                workdir.check_settings(config_of(record), config)
         earlier = record.get("source", source)
         source |= {"name": earlier["name"] or file.name, "stated": earlier["stated"] | file.stated}
     else:
-        config, given = override(file.values, overrides), file.given(overrides)
+        config, given = _with_decay_steps(override(file.values, overrides)), file.given(overrides)
     if not bound:
         with distributed.together():
             require_apart(config.data, workdir.path, workdir.names())
-    refuse_idle(given, config.idle())
-    data_keys = [key.removeprefix("data.") for key in given if key.startswith("data.")]
+    refuse_idle(given, config.idle(given))
+    asked = data_keys(given)
     named = workdir.has_tokenizer() if record else "data.tokenizer" in file.stated
     if stream := named and is_stream(config.data):
-        data_keys.append("tokenizer")  # Ids have one only by the user's word.
+        asked.append("tokenizer")  # Ids have one only by the user's word.
     if stream or config.train.init_from:
         config = _with_tokenizer_of(workdir if bound else Workdir(config.train.init_from), config)
-    return Settled(config, data_keys, source)
+    return Settled(config, asked, source)
+
+
+def data_keys(given: list[str]) -> list[str]:
+    return [key.removeprefix("data.") for key in given if key.startswith("data.")]
+
+
+def _with_decay_steps(config: Config, abandoned: Config | None = None) -> Config:
+    """Fixes the decay's end, unless the user has. A start that left no checkpoint fixed nothing."""
+    end = config.optimizer.decay_steps
+    stale = abandoned and end == abandoned.optimizer.decay_steps == abandoned.train.steps
+    if config.optimizer.decay == "none" or (end and not stale):
+        return config
+    return override(config.to_dict(), {"optimizer.decay_steps": config.train.steps})
 
 
 def _other_config(record: dict[str, Any], file: ConfigFile) -> str:
@@ -77,7 +93,7 @@ def _continued(
 ) -> tuple[Config, list[str]]:
     """The run's config with the user's changes, and the overrides that are among those."""
     run, earlier = config_of(record), record.get("source", {})
-    old = settings.flatten(run.to_dict())
+    old = schema.flatten(run.to_dict())
     edited = {key: x for key, x in file.stated.items() if earlier.get("stated", {}).get(key) != x}
     if not earlier and edited.get("train.keep", math.inf) < run.train.keep:
         del edited["train.keep"]  # Format 1 does not say if it was overridden, and it would delete.
@@ -90,7 +106,7 @@ def _continued(
             if not storage.as_path(old[key]).exists()
         }
     config = override(run.to_dict(), moved | edited | dict(overrides))
-    new, named = settings.flatten(config.to_dict()), settings.flatten(file.values)
+    new, named = schema.flatten(config.to_dict()), schema.flatten(file.values)
     if kept := [key for key in new if key not in overrides and new[key] != named[key]]:
         log.info("Keeping the run's %s.", ", ".join(f"{key}={new[key]}" for key in kept))
     # A command that has served the run before is never refused for an option that does nothing.

@@ -5,73 +5,52 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key
+from jaxtyping import Array, Int
 
-from langflow_jax import randomness, sharding
 from langflow_jax.config import Config
-from langflow_jax.objectives.base import Batch, Tokens, Turn
-from langflow_jax.objectives.blueprint import Blueprint, Weights
-from langflow_jax.training import optimizer
+from langflow_jax.models.base import Positions, Tokens
+from langflow_jax.objectives.base import Metrics
+from langflow_jax.parallel import sharding
+from langflow_jax.spec import ModelSpec
+from langflow_jax.training.loss import step_loss
+from langflow_jax.training.optimizer import clipped, make_optimizer, update_ema
 from langflow_jax.training.state import TrainState, abstract_state, shardings_of
-
-Figures = dict[str, Float[Array, ""]]
-
-NULL_CLASS_SHARE = 0.1
-"""Labelled rows that are trained without their label, for classifier-free guidance."""
-
-
-def step_keys(seed: ArrayLike, step: ArrayLike) -> Key[Array, " 2"]:
-    """The key for a step's shared choices, and the one that its rows' keys derive from."""
-    return jax.random.split(jax.random.fold_in(jax.random.key(seed), step))
 
 
 def train_step(
-    blueprint: Blueprint,
+    spec: ModelSpec,
     config: Config,
     state: TrainState,
     seed: Int[Array, ""],
     tokens: Tokens,
-    mask: Bool[Array, "batch length"] | None,
+    mask: Positions | None,
     labels: Int[Array, " batch"] | None = None,
-) -> tuple[TrainState, Figures]:
-    """The state after one update on a global batch of `sharding.dealt` rows, and its figures."""
-    objective, step = blueprint.objective, state.step + 1
-    rows = jnp.asarray(sharding.dealt(len(tokens), sharding.device_count()))
-    buffers = state.buffers | objective.advance(state.params | state.buffers, step)
-    shared, own = step_keys(seed, step)
-    batch = Batch(tokens, mask, randomness.row_keys(own, rows))
-    scored = objective.scored(batch).sum()
+) -> tuple[TrainState, Metrics]:
+    """The state after one update on a global batch of `sharding.dealt` rows, and its metrics."""
+    step, params = state.step + 1, state.params
+    numbers = jnp.asarray(sharding.dealt(len(tokens), sharding.device_count()))
+    loss = step_loss(spec, params, state.buffers, seed, step, numbers, tokens, mask, labels)
+    gradient = functools.partial(jax.grad(loss.part, has_aux=True), params)
+    grads, metrics = sharding.sum_in_parts(gradient, loss.rows, config.train.accumulation or 1)
 
-    if labels is not None:
-        dropped = randomness.uniform(randomness.fold(batch.keys, 2**31 - 1)) < NULL_CLASS_SHARE
-        labels = jnp.where(dropped, -1, labels)
-
-    def loss(
-        params: Weights, batch: Batch, rows: Array, labels: Array | None
-    ) -> tuple[Array, Figures]:
-        turn = Turn(step, shared, rows, len(tokens))
-        sums = objective.loss(blueprint.bind(params | buffers, labels), batch, turn)
-        return jax.tree.map(lambda total: total / scored, tuple(sums))
-
-    gradient = functools.partial(jax.grad(loss, has_aux=True), state.params)
-    parts = config.train.accumulation or 1
-    grads, figures = sharding.sum_in_parts(gradient, (batch, rows, labels), parts)
-    params, moments, norm = optimizer.update(
-        config.optimizer, state.params, grads, state.moments, step
+    updates, opt_state = make_optimizer(config.optimizer, spec).update(
+        grads, state.opt_state, params
     )
-    average = optimizer.average(config.optimizer, state.average, params, step)
-    buffers |= objective.observe(buffers, figures)
-    state = TrainState(step, params, buffers, average, moments)
-    return state, sharding.whole(figures | {"gradient_norm": norm})
+    params = optax.apply_updates(params, updates)
+    ema = update_ema(config.optimizer, state.ema, params, step)
+    norm = optax.tree.norm({name: grads[name] for name, counts in clipped(spec).items() if counts})
+    state = TrainState(step, params, loss.buffers_after(metrics), ema, opt_state)
+    return state, sharding.replicate(metrics | {"gradient_norm": norm})
 
 
-def compile_step(blueprint: Blueprint, config: Config, state: TrainState) -> jax.stages.Wrapped:
+def compile_step(spec: ModelSpec, config: Config, state: TrainState) -> jax.stages.Wrapped:
     """`train_step` under jit, as `step(state, seed, tokens, mask)`. It overwrites the state."""
     # On a CPU, JAX 0.10 starts every recomputation early, which nearly doubles the memory.
     frugal = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11)
     return jax.jit(
-        functools.partial(train_step, blueprint, config),
+        functools.partial(train_step, spec, config),
         out_shardings=(shardings_of(state), None),
         donate_argnums=0,
         compiler_options={"xla_cpu_enable_concurrency_optimized_scheduler": False}
@@ -81,18 +60,18 @@ def compile_step(blueprint: Blueprint, config: Config, state: TrainState) -> jax
 
 
 def trace_step(
-    blueprint: Blueprint, config: Config, mesh: Mesh | AbstractMesh, padded: bool = False
+    spec: ModelSpec, config: Config, mesh: Mesh | AbstractMesh, padded: bool = False
 ) -> jax.stages.Traced:
     """The step on abstract arguments, to compile, or to inspect for devices that are not here."""
-    shape = config.train.batch_size, blueprint.alphabet.length
+    shape = config.train.batch_size, spec.vocabulary.length
     rows = NamedSharding(mesh, sharding.ROWS)
     tokens, mask = (jax.ShapeDtypeStruct(shape, kind, sharding=rows) for kind in (jnp.int32, bool))
     labels = [jax.ShapeDtypeStruct(shape[:1], jnp.int32, sharding=rows)] * bool(
-        blueprint.alphabet.classes
+        spec.vocabulary.classes
     )
-    state = abstract_state(blueprint, config.optimizer, mesh)
+    state = abstract_state(spec, config.optimizer, mesh)
     with sharding.on(mesh):
-        step = compile_step(blueprint, config, state)
+        step = compile_step(spec, config, state)
         return step.trace(state, seed_of(config), tokens, mask if padded else None, *labels)
 
 

@@ -8,15 +8,17 @@ from collections.abc import Callable, Iterator
 
 import jax
 
-from langflow_jax import distributed, heartbeat
+from langflow_jax import distributed
 from langflow_jax.config import Config
+from langflow_jax.io.checkpointing import Progress, Saver, diverged
+from langflow_jax.objectives.base import Metrics
+from langflow_jax.objectives.hooks import Calibrates
+from langflow_jax.parallel import heartbeat
 from langflow_jax.training import signals
-from langflow_jax.training.checkpoints import Progress, Saver, diverged
 from langflow_jax.training.lock import Lock
 from langflow_jax.training.logs import Logs, Record, Window
 from langflow_jax.training.monitor import Monitor
 from langflow_jax.training.state import TrainState
-from langflow_jax.training.step import Figures
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +36,9 @@ class Agenda:
         return interval > 0 and step % interval == 0
 
     def calibrates(self, step: int) -> bool:
-        return self._every(step, self.config.method.calibration_interval())
+        return self._every(
+            step, isinstance(method := self.config.method, Calibrates) and method.calibrate_every
+        )
 
     def evaluates(self, step: int) -> bool:
         return self._every(step, self.config.eval.every) or step == self.config.train.steps
@@ -65,7 +69,7 @@ class Trainer:
     config: Config
     state: TrainState
     progress: Progress
-    update: Callable[..., tuple[TrainState, Figures]]
+    update: Callable[..., tuple[TrainState, Metrics]]
     """The compiled step, as `update(state, tokens, mask)`."""
     batches: Iterator
     monitor: Monitor
@@ -107,17 +111,17 @@ class Trainer:
         while True:
             self.step += 1
             with jax.profiler.StepTraceAnnotation("train", step_num=self.step):
-                self.state, figures = self.update(self.state, *next(self.batches))
-            # Reading only the previous step's figures keeps the devices a step ahead of the host.
+                self.state, metrics = self.update(self.state, *next(self.batches))
+            # Reading only the previous step's metrics keeps the devices a step ahead of the host.
             if earlier:
                 self._collect(self.step - 1, earlier)
-            earlier = figures
+            earlier = metrics
             self.logs.bar.update()
             heartbeat.beat()
             requests = set(distributed.gather(received[0] if received else self._overdue()))
             if requests or self.agenda.pauses(self.step):
                 break
-        self._collect(self.step, figures)
+        self._collect(self.step, metrics)
         self.progress.seconds += time.monotonic() - began
         self.logs.profile(self.agenda.profiles(self.step) and self.agenda.profiles(self.step + 1))
         self.saver.busy()  # raises if the last save has failed meanwhile
@@ -129,8 +133,8 @@ class Trainer:
         limit = 60 * self.config.train.checkpoint_minutes
         return OVERDUE if 0 < limit < time.monotonic() - self.saved_at else None
 
-    def _collect(self, step: int, figures: Figures) -> None:
-        values = {name: float(value) for name, value in jax.device_get(figures).items()}
+    def _collect(self, step: int, metrics: Metrics) -> None:
+        values = {name: float(value) for name, value in jax.device_get(metrics).items()}
         for name, value in values.items():
             if not math.isfinite(value):
                 raise diverged(f"{name} is {value}", step)
@@ -141,7 +145,7 @@ class Trainer:
         self.progress.window = self.window.sums()
         if self.agenda.keeps(self.step):
             self.progress.kept.append(self.step)
-        self.saver.save(self.step, self.state, self.progress)
+        self.saver.save(self.step, self.state.stored(), self.progress)
         self.saved_at = time.monotonic()
 
     def _stop(self, signal: int) -> None:
@@ -151,7 +155,7 @@ class Trainer:
         signals.obey(signal)
 
     def _take_window(self) -> tuple[dict[str, float], float]:
-        """The mean figures and the updates a second since the last logged step."""
+        """The mean metrics and the updates a second since the last logged step."""
         pace = len(self.window) / max(self.progress.seconds - self.progress.logged_seconds, 1e-9)
         self.progress.logged_seconds = self.progress.seconds
         return self.window.take(), pace

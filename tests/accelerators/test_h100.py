@@ -12,11 +12,11 @@ import pytest
 from deviceless import cuda, hlo, programs, roofline
 from jax.sharding import NamedSharding
 
-from langflow_jax import memory, sharding
 from langflow_jax.config import load_config
 from langflow_jax.nn import selfcheck
+from langflow_jax.parallel import memory, sharding
 from langflow_jax.planning.collectives import gathered_activations
-from langflow_jax.planning.plan import make_plan, planned_blueprint
+from langflow_jax.planning.plan import make_plan, planned_spec
 from langflow_jax.planning.topology import Topology
 from langflow_jax.training import fitting, monitor
 from langflow_jax.training.state import abstract_state
@@ -74,23 +74,23 @@ def test_a_float32_product_would_be_noticed(precision):
 
 
 @pytest.mark.parametrize(
-    ("spec", "gpus"), [("owt", 1), ("owt", 8), ("owt:bd3lm", 1), ("owt:bd3lm", 8), ("owt_1b", 8)]
+    ("name", "gpus"), [("owt", 1), ("owt", 8), ("owt:bd3lm", 1), ("owt:bd3lm", 8), ("owt_1b", 8)]
 )
-def test_the_published_batch_fits_by_default_as_planned_and_so_do_its_evaluations(spec, gpus):
-    config, room = load_config(spec), Topology.parse("h100-1").chip.room()
+def test_the_published_batch_fits_by_default_as_planned_and_so_do_its_evaluations(name, gpus):
+    config, room = load_config(name), Topology.parse("h100-1").chip.room()
     plan, mesh = planned(config, gpus), cuda.mesh(gpus, config.mesh)
     with (
         cuda.as_on_h100(),
         mock.patch.object(memory, "room", lambda: room),
         mock.patch.object(selfcheck, "check") as check,
     ):
-        step = fitting.fit(config, mesh, blueprint := planned_blueprint(config), padded=False)
-        state = abstract_state(blueprint, config.optimizer, mesh)
+        step = fitting.fit(config, mesh, spec := planned_spec(config), padded=False)
+        state = abstract_state(spec, config.optimizer, mesh)
         rows = NamedSharding(mesh, sharding.ROWS)
         tokens = jax.ShapeDtypeStruct((512, 1024), jnp.int32, sharding=rows)
         with sharding.on(mesh):
-            hook = monitor.calibration if "bd3lm" in spec else monitor.profile
-            held_out = hook.lower(blueprint, step.parts, state.averaged, tokens, None).compile()
+            hook = monitor.calibration if "bd3lm" in name else monitor.profile
+            held_out = hook.lower(spec, step.parts, state.ema_weights, tokens, None).compile()
 
     (use,) = check.call_args.args[0]
     assert use.kernel.__name__ == "cudnn_attention"
@@ -110,7 +110,7 @@ def test_on_eight_only_weights_travel_and_the_program_can_be_cached(work):
     assert "CustomSPMDPartitioning" not in lowered.as_text()
     assert memory.peak(program) < 1.15e9 * GIGABYTES["langflow"][work]
     if work == "train":
-        weights = [x.shape for x in planned_blueprint(config).shapes().values()]
+        weights = [x.shape for x in planned_spec(config).shapes().values()]
         assert gathered_activations(program.as_text(), weights) == []
 
 

@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose
 from scipy import stats
 from support import keys
 
-from langflow_jax import randomness
 from langflow_jax.continuous import divergence, likelihood, noising, schedules
+from langflow_jax.parallel import randomness
 
 TABLE = noising.normalise(jnp.array([[1.0, 0.2], [-0.6, 0.9], [-0.3, -1.0]]))
 ROWS = np.array(list(itertools.product(range(3), repeat=2)))
@@ -101,4 +101,4 @@ def test_gumbel_schedule_is_the_quantile_function():
 
 def test_linear_path_has_the_noise_ratio_of_its_interpolation():
     t = jnp.array([0.1, 0.5, 0.8])
-    assert_allclose(noising.signal_to_noise(schedules.linear_path(1 - t)), t / (1 - t), rtol=1e-3)
+    assert_allclose(noising.sqrt_snr(schedules.linear_path(1 - t)), t / (1 - t), rtol=1e-3)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from support import keys
 
-from langflow_jax import randomness
 from langflow_jax.continuous import solvers
 from langflow_jax.continuous.noising import alpha, sigma
+from langflow_jax.parallel import randomness
 
 VARIANCE = 0.25
 

@@ -13,7 +13,7 @@ import pyarrow.feather
 import pytest
 from etils import epath
 
-from langflow_jax import limits, storage
+from langflow_jax import limits
 from langflow_jax.data import (
     DataConfig,
     listing,
@@ -25,6 +25,7 @@ from langflow_jax.data import (
 )
 from langflow_jax.data.tokenizer import Bytes
 from langflow_jax.errors import UserError
+from langflow_jax.io import storage
 
 
 def fingerprint(path, **settings):

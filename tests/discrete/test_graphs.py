@@ -1,24 +1,24 @@
 """The ordinal and neighbour kernels against dense matrix exponentials."""
 
-from types import SimpleNamespace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import save_file
 from scipy import stats
 from scipy.linalg import expm
 from scipy.special import ive, softmax
-from support import keys
+from support import SMALL, keys
 
-from langflow_jax.contexts import context_embeddings
+from langflow_jax.data.contexts import context_embeddings
 from langflow_jax.discrete import graphs, neighbours, sparse
 from langflow_jax.discrete.blocks import Blockwise
 from langflow_jax.discrete.kernels import Resampling, Span, step_divergence
 from langflow_jax.discrete.line import Line
 from langflow_jax.errors import UserError
+from langflow_jax.models.base import Vocabulary
 from langflow_jax.objectives import OBJECTIVES, d3pm
 
 STATES = 12
@@ -112,8 +112,9 @@ def test_a_large_vocabularys_divergence_and_its_gradient_match_dense_matrices(na
     monkeypatch.setattr(d3pm, "DIAGONALISE_UP_TO", 0)
     objective, rng = OBJECTIVES[name](steps=6), np.random.default_rng(0)
     nearest, walks = with_a_hub(STATES), np.float32([0, 0.01, 0.1, 0.5, 2, 6, 15])
-    model = SimpleNamespace(kernel=Resampling(STATES), clock=walks, nearest=nearest)
-    kernel, clock = objective.process(model)
+    model = objective.build(SMALL, Vocabulary(STATES, 4), nnx.Rngs(0))
+    model.clock, model.nearest = nnx.Variable(walks), nnx.Variable(nearest)
+    kernel, clock = model.process()
     _, rates = graph_and_rates("line" if name == "d3pm_ordinal" else "neighbours", nearest)
     k, (x0, xt) = np.repeat(np.arange(1, 7), 5), rng.integers(STATES, size=(2, 30))
     logits, span = np.float32(rng.normal(size=(30, STATES))), Span(clock[k - 1], clock[k])

@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import reference
+from flax import nnx
+from support import SMALL, reference
 
 from langflow_jax.discrete import draws, duality, kernels, masking, schedule, scores
 from langflow_jax.discrete.kernels import Resampling, Span
+from langflow_jax.models.base import Vocabulary
 from langflow_jax.nn.vocabulary import cross_entropy
-from langflow_jax.objectives import bd3lm, distillation, duo, sedd
+from langflow_jax.objectives import bd3lm, duo, sedd
 from langflow_jax.objectives.mdlm import weighted_cross_entropy
 
 STATES = 11
@@ -83,18 +85,20 @@ def test_d3pm_absorb(load):
 @pytest.mark.parametrize("objective", [sedd.SEDDAbsorb(), sedd.SEDDUniform()], ids=lambda x: x.name)
 def test_sedd(load, objective):
     r = load(objective.name)
-    sigma, _ = objective.noise(r.late)
+    vocabulary = Vocabulary(STATES, 8, r.mask)
+    model = nnx.eval_shape(lambda: objective.build(SMALL, vocabulary, nnx.Rngs(0)))
+    sigma = model.sigma(r.late)
     r.match("cond", sigma[:, 0])
     r.match("log_score", scores.log_score(r.raw, r.xt, sigma, r.kernel))
     if r.mask is None:
-        r.match("loss", objective.token_loss(r.raw, r.x0, r.xt, r.late))
+        r.match("loss", model.token_loss(r.raw, r.x0, r.xt, r.late))
     else:
         r.match("loss", (r.xt == r.mask) * sedd.absorbing_loss(r.logits, r.x0, r.late))
     for sampler in objective.samplers:
-        weights = objective.step_weights(r.logits, r.xt, r.late, r.early, r.kernel, sampler)
-        r.match(f"{sampler}_weights", weights)
-        r.match(f"reverse_{sampler}", normalised(weights))
-        last = objective.step_weights(r.logits, r.xt, r.late, 0 * r.late - 1, r.kernel, sampler)
+        weights = sampler.weights(model, r.logits, r.xt, r.late, r.early)
+        r.match(f"{sampler.name}_weights", weights)
+        r.match(f"reverse_{sampler.name}", normalised(weights))
+        last = sampler.weights(model, r.logits, r.xt, r.late, 0 * r.late - 1)
         r.match("denoise_weights", last)
 
 
@@ -118,23 +122,23 @@ def test_duo_guidance(load):
 
 def test_duo_distillation(load):
     r = load("duo_distill")
-    student = distillation.DUOStudent(0, *r.gamma_range.tolist())
+    student = duo.ConsistencyStudent(*r.gamma_range.tolist(), teacher=duo.DUO())
     # Every coordinate of the noise, with x₀'s first.
     ids = (r.x0[..., None] + jnp.arange(STATES)) % STATES
-    (xt, _), (xs, _) = student.pair(
+    (xt, _), (xs, _) = student.states(
         ids, jnp.take_along_axis(r.noise, ids, -1), r.u, r.delta, STATES
     )
     r.match("xt", xt)
     r.match("xs", xs)
-    r.match("loss", distillation.consistency_loss(r.raw_student, r.raw_teacher, lambda raw: raw))
+    r.match("loss", duo.consistency_loss(r.raw_student, r.raw_teacher, lambda raw: raw))
 
 
 def test_duo_gaussian_map(load):
     r = load("duo_gaussian_map")
     r.match("alpha", jnp.stack([duality.survival(r.gamma, int(size)) for size in r.vocab_sizes]))
     low, high = r.gamma_range.tolist()
-    objective, t = duo.DUO(gamma_low=low, gamma_high=high), (r.gamma - low) / (high - low)
-    noises = [objective.gaussian_noise(t, int(size)) for size in r.vocab_sizes[1:]]
+    t = (r.gamma - low) / (high - low)
+    noises = [duo.gaussian_noise(t, low, high, int(size)) for size in r.vocab_sizes[1:]]
     r.match("alpha_table", jnp.stack([jnp.exp(-sigma) for _, sigma, _ in noises]), 1e-4)
     r.match("dalpha_dt_table", jnp.stack([-rate * jnp.exp(-s) for _, s, rate in noises]), 2e-3)
 

@@ -139,7 +139,7 @@ def test_a_checkpoint_that_is_pruned_during_a_sweep_is_skipped(run, monkeypatch,
         return load(checkpoint, step=step, **options)
 
     monkeypatch.setattr(api, "load", pruned)
-    monkeypatch.setattr("langflow_jax.measure.log.handlers", [caplog.handler])
+    monkeypatch.setattr("langflow_jax.evaluation.evaluate.log.handlers", [caplog.handler])
     figures = langflow_jax.evaluate(run, step="all", estimator="sde", steps=2, rows=4)
     assert [figure["protocol"]["step"] for figure in figures] == [4]
     assert "Skipping step 2" in caplog.text

@@ -11,14 +11,14 @@ import pytest
 from support import CHAIN, random_model
 
 import langflow_jax
-from langflow_jax import measure, results
 from langflow_jax.data import ZERO_SHOT, open_evaluation
 from langflow_jax.data.recipes import RECIPES
 from langflow_jax.data.tokenizer import Bytes
 from langflow_jax.errors import UserError
-from langflow_jax.evaluation import journal, sampling
+from langflow_jax.evaluation import evaluate, journal, results
 from langflow_jax.evaluation.generation import entropy
-from langflow_jax.training.workdir import Workdir
+from langflow_jax.io.workdir import Workdir
+from langflow_jax.sampling import generate
 
 QUICK = ("--estimator", "sde", "--steps", 2, "--rows", 4)
 
@@ -99,7 +99,7 @@ def test_real_rows_given_as_samples_score_as_the_real_text(command, run, scorer,
 
 def test_samples_are_not_silently_set_beside_other_rows(run, scorer, tmp_path, monkeypatch):
     warnings = []
-    monkeypatch.setattr(measure.log, "warning", warnings.append)
+    monkeypatch.setattr(evaluate.log, "warning", warnings.append)
     (file := tmp_path / "samples.txt").write_text("tide " * 10)
     langflow_jax.evaluate(run, samples=file, scorer=scorer)
     assert "50 tokens and the real rows 32" in warnings[0]
@@ -157,7 +157,7 @@ def test_samples_are_not_drawn_again_after_an_interruption(monkeypatch):
     with pytest.raises(KeyboardInterrupt), journal.until_finished():
         expected = langflow_jax.evaluate(CHAIN, **options)
         raise KeyboardInterrupt
-    monkeypatch.setattr(sampling, "sample_batch", lambda *_: pytest.fail("drew again"))
+    monkeypatch.setattr(generate, "sample_batch", lambda *_: pytest.fail("drew again"))
     assert langflow_jax.evaluate(CHAIN, **options) == expected
 
 

@@ -11,9 +11,9 @@ from safetensors.numpy import load_file
 from support import CHAIN, full
 
 import langflow_jax
-from langflow_jax import storage
 from langflow_jax.data import get_tokenizer
 from langflow_jax.errors import UserError
+from langflow_jax.io import storage
 
 
 def logits(model):
@@ -21,7 +21,7 @@ def logits(model):
 
     @jax.jit
     def forward(weights):
-        denoiser = model.blueprint.objective.denoiser(model.blueprint.bind(weights))
+        denoiser = model.spec.bind(weights).denoiser()
         return full(denoiser.logits(z, np.float32([0, 3]), z[::-1]))
 
     return np.asarray(forward(model.checkpoint.weights))

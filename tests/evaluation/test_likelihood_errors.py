@@ -8,10 +8,10 @@ from support import CHAIN
 
 import langflow_jax
 from benchmarks import likelihood as studies
-from langflow_jax.cache import cache_dir
 from langflow_jax.data import rows_from_array
 from langflow_jax.evaluation import journal
 from langflow_jax.evaluation.likelihood import ratio_stderr
+from langflow_jax.io.cache import cache_dir
 
 
 @pytest.fixture(scope="module")

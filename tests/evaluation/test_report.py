@@ -124,7 +124,7 @@ def test_both_seeds_are_named(run, tmp_path):
 def test_the_drawn_gumbel_is_the_models_and_its_derivative_is_its_slope(trained):
     curve, slope = (chart.series[1] for chart in Charts(subjects.gather([trained])).schedules())
     model = langflow_jax.load(trained, averaged=False)
-    gumbel = model.blueprint.bind(model.checkpoint.weights).schedule
+    gumbel = model.spec.bind(model.checkpoint.weights).schedule
     np.testing.assert_allclose(curve.y, gumbel(np.array(curve.x)), atol=1e-4)
     np.testing.assert_allclose(slope.y, np.gradient(curve.y, curve.x), atol=0.05)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from langflow_jax.failures import LOST, NOT_STARTED
+from langflow_jax.parallel.failures import LOST, NOT_STARTED
 
 ROOT = Path(__file__).parents[2]
 LAUNCH = ROOT / "launch"

@@ -19,7 +19,7 @@ from pathlib import Path
 import pytest
 from training import runs
 
-from langflow_jax.training.workdir import Workdir
+from langflow_jax.io.workdir import Workdir
 
 pytestmark = pytest.mark.skipif(not shutil.which("flock"), reason="TPU workers are Linux machines")
 
@@ -468,6 +468,7 @@ def test_a_dry_run_only_prints(cloud, tpu, monkeypatch):
         ("train --config owt --workdir runs/owt", "would be deleted with the slice"),
         ("export --checkpoint gs://b/owt --out=model", "would be deleted with the slice"),
         ("train --config=mine/owt.py:mdlm --workdir=gs://b/owt", "would not be shipped"),
+        ("sample --plugin examples/sampler.py --plugin=/mine.py", "/mine.py would not be shipped"),
         ("train --config owt --config.train.wandb lab", "needs WANDB_API_KEY"),
         ("", "needs --type, and after --"),
     ],

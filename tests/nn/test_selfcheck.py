@@ -11,7 +11,7 @@ import pytest
 from langflow_jax.discrete.masking import two_stream_pattern
 from langflow_jax.errors import UserError
 from langflow_jax.nn import selfcheck
-from langflow_jax.nn.attention import Sight, Use, plain_attention, splash_attention
+from langflow_jax.nn.attention import AttentionMask, Use, plain_attention, splash_attention
 
 PATTERN = two_stream_pattern(128, 4)
 
@@ -30,27 +30,27 @@ def test_rounding_stays_well_inside_the_tolerance(use):
     assert 0 < max(selfcheck.errors(use).values()) < selfcheck.TOLERANCE / 2
 
 
-def one_ahead(q, k, v, sight):
-    return plain_attention(q, k, v, Sight(pattern=np.tri(q.shape[1], k=1, dtype=bool)))
+def one_ahead(q, k, v, mask):
+    return plain_attention(q, k, v, AttentionMask(pattern=np.tri(q.shape[1], k=1, dtype=bool)))
 
 
-def sees_padding(q, k, v, sight):
-    return plain_attention(q, k, v, dataclasses.replace(sight, keys=None))
+def sees_padding(q, k, v, mask):
+    return plain_attention(q, k, v, dataclasses.replace(mask, keys=None))
 
 
-def unscaled(q, k, v, sight):
-    return plain_attention(q * q.shape[-1] ** 0.5, k, v, sight)
+def unscaled(q, k, v, mask):
+    return plain_attention(q * q.shape[-1] ** 0.5, k, v, mask)
 
 
-def loses_one_gradient(q, k, v, sight):
-    return plain_attention(q, k.at[1, 7].set(jax.lax.stop_gradient(k[1, 7])), v, sight)
+def loses_one_gradient(q, k, v, mask):
+    return plain_attention(q, k.at[1, 7].set(jax.lax.stop_gradient(k[1, 7])), v, mask)
 
 
-def not_a_number(q, k, v, sight):
-    return plain_attention(q, k, v, sight).at[0, 0].set(jnp.nan)
+def not_a_number(q, k, v, mask):
+    return plain_attention(q, k, v, mask).at[0, 0].set(jnp.nan)
 
 
-def unsupported(q, k, v, sight):
+def unsupported(q, k, v, mask):
     raise NotImplementedError("No such kernel")
 
 

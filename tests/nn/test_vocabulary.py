@@ -52,6 +52,13 @@ def test_map_and_its_forward_derivative(case):
     assert_allclose(ours, derivative(lambda x: dense_terms(x, targets, where)), atol=1e-4)
 
 
+def test_map_has_a_gradient_whether_or_not_it_skips(case):
+    logits, targets, where = case
+    ours = jax.jit(jax.grad(lambda x: x.map(cross_entropy, targets, where=where).sum()))(logits)
+    expected = jax.jit(jax.grad(lambda x: dense_terms(x, targets, where).sum()))(logits)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-4), ours, expected)
+
+
 def test_expectation_of_a_certain_token_is_exact_in_bfloat16():
     table = jnp.asarray(np.random.default_rng(0).normal(size=(50, 8)), jnp.bfloat16)
     assert (

@@ -11,10 +11,11 @@ from support import CHAIN, SMALL, chain_nll, every_objective, keys, tokens_of
 
 import langflow_jax
 from langflow_jax.config import load_config
-from langflow_jax.evaluation import sampling
+from langflow_jax.models.base import Batch, Vocabulary
 from langflow_jax.objectives import OBJECTIVES
-from langflow_jax.objectives.base import Alphabet, Batch, Effort, Given, Scoring, Turn
-from langflow_jax.objectives.blueprint import Blueprint
+from langflow_jax.objectives.base import Scoring, StepInfo
+from langflow_jax.sampling import generate
+from langflow_jax.spec import ModelSpec
 
 ROWS = np.load(CHAIN / "rows.npy")[:128]
 UNIGRAM = -np.log(np.bincount(ROWS.ravel()) / ROWS.size)[ROWS].mean()
@@ -39,7 +40,7 @@ def test_learns_the_chain(name, tmp_path):
     mix = {"model.mix": not OBJECTIVES[name].left_to_right}
     langflow_jax.train(f"quickstart:{name}", tmp_path, BRIEF | mix)
     model = langflow_jax.load(tmp_path)
-    objective = model.blueprint.objective
+    objective = model.spec.objective
 
     # A mask of ones, so that the padded rows below reuse the compiled program.
     mask = np.ones(ROWS.shape, bool)
@@ -72,21 +73,22 @@ def test_no_array_holds_a_whole_batch_of_logits(name):
     """Traces training, scoring and sampling at BERT's vocabulary, with eight chunks or more."""
     batch, length, size = 32, 128, 30_522
     network = dataclasses.replace(SMALL, dropout=0.1)
-    blueprint = Blueprint(load_config(f"lm1b:{name}").method, network, Alphabet(size, length, 103))
-    objective, how = blueprint.objective, sampling.choose(blueprint, steps=8)
-    params = blueprint.parameter_names()
+    spec = ModelSpec(load_config(f"lm1b:{name}").method, network, Vocabulary(size, length, 103))
+    objective, how = spec.objective, generate.choose(spec, steps=8)
+    params = spec.names()
 
     def everything(weights, tokens):
-        rows, turn = Batch(tokens, None, keys(batch)), Turn(1, keys(1)[0], jnp.arange(batch), batch)
-        gradient = jax.grad(
-            lambda own: objective.loss(blueprint.bind(weights | own), rows, turn).total
+        rows, turn = (
+            Batch(tokens, None, keys(batch)),
+            StepInfo(1, keys(1)[0], jnp.arange(batch), batch),
         )
-        model, scoring = blueprint.bind(weights), Scoring(next(iter(objective.estimators)))
+        gradient = jax.grad(lambda own: objective.loss(spec.bind(weights | own), rows, turn).total)
+        model, estimator = spec.bind(weights), next(iter(objective.estimators.values()))
         return (
             gradient({key: weights[key] for key in params}),
-            objective.nll(model, rows, scoring, Effort(2)),
-            objective.sample(model, rows.keys, how, Given(tokens, tokens < 0)),
+            estimator.nll(model, rows, Scoring(2)),
+            how.sampler(model, rows, how.steps),
         )
 
-    traced = jax.make_jaxpr(everything)(blueprint.shapes(), jnp.zeros((batch, length), jnp.int32))
+    traced = jax.make_jaxpr(everything)(spec.shapes(), jnp.zeros((batch, length), jnp.int32))
     assert largest_array(traced.jaxpr) < batch * length * size / 4

@@ -59,12 +59,12 @@ def mdlm(model, calls):
         masked = (1 - stay) * softmax(raw, -1) + stay * np.eye(4)[MASK]
         return np.where((x == MASK)[..., None], masked, np.eye(4)[x])
 
-    timed = model.blueprint.objective.time_conditioning
+    timed = model.spec.objective.time_conditioning
     return run_chain(np.eye(4)[MASK], raw_outputs(model, timed * log_linear(t[:-1])), step)
 
 
 def sedd(model, calls):
-    t, absorbs = np.linspace(1, 1e-5, calls), model.blueprint.objective.name == "sedd_absorb"
+    t, absorbs = np.linspace(1, 1e-5, calls), model.spec.objective.name == "sedd_absorb"
     sigma = np.r_[log_linear(t) if absorbs else 1e-4 ** (1 - t) * 20**t, 0]
     prior = np.eye(4)[MASK] if absorbs else np.full(3, 1 / 3)
 
@@ -91,7 +91,7 @@ def duo(model, calls):
 
 
 def d3pm(model, calls):
-    objective, network = model.blueprint.objective, module(model)
+    objective, network = model.spec.objective, module(model)
     total, prior = objective.steps, np.float64(network.kernel.prior)
     if objective.name == "d3pm_absorb":
         steps = [resampling(1 - 1 / (total - k), prior) for k in range(total)]
@@ -99,7 +99,7 @@ def d3pm(model, calls):
         cosine = np.cos(np.pi / 2 * (np.arange(total + 1) / total + 0.008) / 1.008)
         steps = [resampling(survival, prior) for survival in cosine[1:] / cosine[:-1]]
     else:
-        kernel, clock = objective.process(network)
+        kernel, clock = network.process()
         if objective.name == "d3pm_ordinal":
             rates = np.array([[-1, 1, 0], [1, -2, 1], [0, 1, -1]])
         else:
@@ -151,10 +151,30 @@ def assert_frequencies(samples, exact):
 def test_bound_and_sampler(case):
     distribution, settings = CASES[case]
     model = random_model(case.split()[0], SIZE, 2, spread=0.15, **settings)
-    # A random score is far from any distribution's, which leaves SEDD's uniform bound loose.
-    slack = 40 if case == "sedd_uniform" else 1
+    # A random score is far from any distribution's, so SEDD's uniform bound has its own test.
+    slack = np.inf if case == "sedd_uniform" else 1
     assert_bounds(model, pairs(SIZE), distribution(model, 1000), slack)
     assert_frequencies(model.sample(8192, steps=4), distribution(model, 4))
+
+
+def test_sedd_uniforms_bound_is_the_papers_integral():
+    """∫ σ′·E Σ_{y ≠ x_t} (s_y − r_y·log s_y + r_y·log r_y − r_y)/V dt, over every x_t."""
+    model, t, rows = (
+        random_model("sedd_uniform", SIZE, 2, spread=0.15),
+        np.arange(0.5, 2000) / 2000,
+        pairs(SIZE),
+    )
+    sigma = 1e-4 ** (1 - t) * 20**t
+    log_s = raw_outputs(model, sigma)  # [time, x_t, position, y]
+    forward = np.stack([resampling(survival, np.full(3, 1 / 3)) for survival in np.exp(-sigma)])
+    figure = model.score(np.repeat(rows, 1024, 0), steps=64)
+    for x0, draws in zip(rows, figure.row_nats.reshape(len(rows), -1), strict=True):
+        reached = forward[:, x0, rows]
+        r = forward[:, x0][:, None] / reached[..., None]
+        terms = (np.exp(log_s) - r * log_s + r * np.log(r) - r) * (1 - np.eye(3)[rows]) / 3
+        integral = np.mean(sigma * np.log(2e5) * (reached.prod(-1) * terms.sum((2, 3))).sum(1))
+        expected, error = integral + 2 * stats.entropy(forward[0, 0]), draws.std() / 32
+        assert abs(draws.mean() - expected) < 4 * error < 0.05 * expected
 
 
 def test_first_hitting_is_the_limit_of_ancestral_sampling():

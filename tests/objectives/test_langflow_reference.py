@@ -11,9 +11,8 @@ from support import CHAIN, batch_of, chain_nll, full, module, reference
 
 import langflow_jax
 from langflow_jax.objectives import flow
-from langflow_jax.objectives.base import Effort, Given, Sampling, Scoring
-from langflow_jax.objectives.denoiser import SoftmaxDenoiser
-from langflow_jax.objectives.steering import generate, levels
+from langflow_jax.objectives.base import Scoring
+from langflow_jax.sampling.continuous import Euler
 
 IO = reference("langflow_tiny/io")
 EXPECTED = json.loads((CHAIN / "expected.json").read_text())
@@ -26,7 +25,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def denoiser(model):
-    return SoftmaxDenoiser(module(model))
+    return module(model).denoiser()
 
 
 @pytest.mark.parametrize("heat", ["cold", "warm"])
@@ -44,17 +43,16 @@ def test_schedule_ends(denoiser):
 
 @pytest.mark.parametrize(("name", "two_pass"), [("cold", False), ("full", True)])
 def test_exact_divergence(denoiser, name, two_pass):
-    batch, scoring = batch_of(IO["tokens"]), Scoring("ode_exact", two_pass)
-    run = jax.jit(lambda z: flow.field_and_divergence(denoiser, z, IO["gamma"], batch, scoring))
+    how = batch_of(IO["tokens"]), "ode_exact", two_pass
+    run = jax.jit(lambda z: flow.field_and_divergence(denoiser, z, IO["gamma"], *how))
     assert_allclose(run(IO["z"])[1], IO[f"divergence_{name}"], rtol=1e-4)
 
 
 @pytest.mark.parametrize(("estimator", "name"), [("ode", "full"), ("ode_detached", "detached")])
 def test_probes_average_to_the_exact_divergence(denoiser, estimator, name):
     z, gamma, tokens = (np.repeat(IO[key], 512, 0) for key in ("z", "gamma", "tokens"))
-    scoring = Scoring(estimator)
     run = jax.jit(
-        lambda z: flow.field_and_divergence(denoiser, z, gamma, batch_of(tokens), scoring)
+        lambda z: flow.field_and_divergence(denoiser, z, gamma, batch_of(tokens), estimator)
     )
     draws = np.reshape(run(z)[1], (3, 512))
     error = draws.std(1) / np.sqrt(512)
@@ -65,8 +63,8 @@ def test_probes_average_to_the_exact_divergence(denoiser, estimator, name):
 
 def test_reverse_mode_gives_the_same_estimate(denoiser, monkeypatch):
     def estimate():
-        batch, scoring = batch_of(IO["tokens"]), Scoring("ode")
-        run = jax.jit(lambda z: flow.field_and_divergence(denoiser, z, IO["gamma"], batch, scoring))
+        batch = batch_of(IO["tokens"])
+        run = jax.jit(lambda z: flow.field_and_divergence(denoiser, z, IO["gamma"], batch, "ode"))
         return run(IO["z"])[1]
 
     forward = estimate()
@@ -83,7 +81,7 @@ def test_bound_terms(denoiser):
     surplus = np.exp(-IO["gamma_range"][0] / 2) - np.exp(-start / 2)
     batch = batch_of(IO["tokens"])
     noise = IO["bound_noise"] + surplus * np.asarray(denoiser.table)[IO["tokens"]]
-    published = (Scoring("ode_exact"), Effort(16), lambda u: u)
+    published = ("ode_exact", Scoring(16), lambda u: u)
     run = jax.jit(lambda x: flow.bound_terms(denoiser, batch, x, *published))
     terms = run(noise)
     assert_allclose(terms["reconstruction"], IO["bound_reconstruction"], atol=1e-4)
@@ -94,9 +92,8 @@ def test_bound_terms(denoiser):
 
 
 def test_published_sampler(denoiser):
-    nothing = Given(np.zeros((8, 16), np.int32), np.zeros((8, 16), bool))
-    how = Sampling("euler", 16, 16)
-    run = jax.jit(lambda z: generate(denoiser, z, None, how, nothing, levels(how)))
+    batch, sampler = batch_of(np.zeros((8, 16))), Euler()
+    run = jax.jit(lambda z: sampler.denoise(denoiser.model, z, batch, sampler.levels(16)))
     assert_array_equal(run(IO["sample_noise"]), IO["sample_tokens_16"])
 
 

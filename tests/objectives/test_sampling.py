@@ -8,10 +8,10 @@ from numpy.testing import assert_array_equal
 from support import CHAIN, random_model, reference, tokens_of
 
 import langflow_jax
-from langflow_jax import randomness
 from langflow_jax.config import OptimizerConfig
 from langflow_jax.errors import UserError
-from langflow_jax.sharding import MeshConfig, make_mesh
+from langflow_jax.parallel import randomness
+from langflow_jax.parallel.sharding import MeshConfig, make_mesh
 from langflow_jax.training.state import initial_state
 
 TRANSITION = reference("langflow_tiny/io")["transition"]
@@ -40,7 +40,7 @@ def test_a_sample_depends_only_on_the_seed_and_its_number(model):
 
 def test_no_sample_shares_its_noise_with_the_first_weights(model):
     mesh, seed = make_mesh(MeshConfig()), 0
-    table = initial_state(model.blueprint, OptimizerConfig(), mesh, seed, {}).params["embedding"]
+    table = initial_state(model.spec, OptimizerConfig(), mesh, seed, {}).params["embedding"]
     start_keys, _ = randomness.split(randomness.sample_keys(seed, jnp.arange(4)), 2)
     noise = randomness.normal(start_keys, *table.shape).reshape(4, -1)
     assert abs(np.corrcoef(table.ravel(), noise)[0, 1:]).max() < 0.2

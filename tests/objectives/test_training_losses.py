@@ -7,10 +7,11 @@ import pytest
 from numpy.testing import assert_allclose
 from support import batch_of, module, random_model
 
-from langflow_jax.nn.dit import DiTConfig
+from langflow_jax.nn.transformer import TransformerConfig
 from langflow_jax.objectives import bd3lm, plaid
-from langflow_jax.objectives.base import Effort, Scoring, Turn
-from langflow_jax.objectives.langflow import LangFlow, clean_positions
+from langflow_jax.objectives.base import Scoring, StepInfo
+from langflow_jax.sampling.prompts import random_prompts
+from langflow_jax.training.monitor import calibration
 
 ROWS = np.random.default_rng(0).integers(5, size=(8, 6))
 
@@ -19,8 +20,8 @@ def loss_of(model, rows=ROWS):
     """weights, step, seed → the Loss."""
 
     def loss(weights, step=1, seed=0):
-        turn = Turn(step, jax.random.key(seed), jnp.arange(len(rows)), len(rows))
-        return model.blueprint.objective.loss(model.blueprint.bind(weights), batch_of(rows), turn)
+        turn = StepInfo(step, jax.random.key(seed), jnp.arange(len(rows)), len(rows))
+        return model.spec.objective.loss(model.spec.bind(weights), batch_of(rows), turn)
 
     return loss
 
@@ -28,10 +29,10 @@ def loss_of(model, rows=ROWS):
 def test_only_the_fit_trains_the_schedule_and_it_trains_nothing_else():
     model = random_model("langflow")
 
-    def figures(weights):
-        return loss_of(model)(weights).figures
+    def metrics(weights):
+        return loss_of(model)(weights).metrics
 
-    gradients = jax.jit(jax.jacrev(figures))(model.checkpoint.weights)
+    gradients = jax.jit(jax.jacrev(metrics))(model.checkpoint.weights)
     moved = {name: {k for k, g in own.items() if g.any()} for name, own in gradients.items()}
     assert moved["schedule_loss"] == {"schedule.loc", "schedule.log_scale", "schedule.entropy"}
     assert "embedding" in moved["loss"]
@@ -47,14 +48,19 @@ def test_a_quarter_of_the_steps_are_self_conditioned():
 
 
 def test_the_ramp_rises_linearly_and_never_falls():
-    advance = LangFlow(ramp_steps=100).advance
-    assert_allclose([advance({"ramp": 0.0}, n)["ramp"] for n in (25, 100, 900)], [0.25, 1, 1])
-    assert advance({"ramp": 1.0}, 1)["ramp"] == 1
+    model = random_model("langflow", ramp_steps=100)
+
+    def ramp(before, step):
+        weights = model.checkpoint.weights | {"ramp": np.float32(before)}
+        return model.spec.changed(weights, model.spec.objective.before_step, step)["ramp"]
+
+    assert_allclose([ramp(0, n) for n in (25, 100, 900)], [0.25, 1, 1])
+    assert ramp(1, 1) == 1
 
 
 def test_context_is_shown_in_its_share_of_rows():
     batch = batch_of(np.zeros((4000, 32)))
-    assert clean_positions(batch.keys, batch, 0.3).any(1).mean() == pytest.approx(0.29, abs=0.03)
+    assert random_prompts(batch, 0.3).any(1).mean() == pytest.approx(0.29, abs=0.03)
 
 
 @pytest.mark.parametrize(
@@ -64,18 +70,19 @@ def test_context_is_shown_in_its_share_of_rows():
 def test_the_training_loss_estimates_the_bound(name, settings):
     """The two are drawn in different ways, so each checks the other."""
     model, rows = random_model(name, spread=0.1, **settings), np.tile(ROWS, (2048, 1))
-    objective, weights = model.blueprint.objective, model.checkpoint.weights
-    loss = jax.jit(loss_of(model, rows))(weights).figures["loss"]
-    scoring = Scoring(objective.monitor())
-    terms = jax.jit(
-        lambda: objective.nll(module(model), batch_of(rows[:1024]), scoring, Effort(16))
-    )()
+    objective, weights = model.spec.objective, model.checkpoint.weights
+    loss = jax.jit(loss_of(model, rows))(weights).total
+    nll = objective.estimators[model.spec.monitor()].nll
+    terms = jax.jit(lambda: nll(module(model), batch_of(rows[:1024]), Scoring(16)))()
     assert float(loss) / len(rows) == pytest.approx(float(sum(terms.values()).mean()), rel=0.04)
 
 
 def test_bfloat16_keeps_a_bound_that_starts_at_very_low_noise():
     """Uniform time starts at γ = −23, where an error in ẑ is weighed by 10¹⁰."""
-    networks = [DiTConfig(72, 1, 2, 8, 0.0, dtype=dtype) for dtype in ("float32", "bfloat16")]
+    networks = [
+        TransformerConfig(72, 1, 2, condition_width=8, dropout=0.0, dtype=dtype)
+        for dtype in ("float32", "bfloat16")
+    ]
     models = [
         random_model("langflow", network=x, spread=0.02, schedule="uniform") for x in networks
     ]
@@ -83,13 +90,29 @@ def test_bfloat16_keeps_a_bound_that_starts_at_very_low_noise():
     assert narrow == pytest.approx(wide, abs=0.02)
 
 
-def test_a_later_scale_gives_the_gradient_of_a_square():
+@pytest.mark.parametrize("divisor", [1, 524_288])
+def test_a_later_scale_gives_the_gradient_of_a_square(divisor):
     def surrogate(x):
-        (a, b), handle = plaid.scale_gradient_later(x)
-        return jnp.sum(a * b + handle * jax.lax.stop_gradient(2 * a * b))
+        (a, b), handle, unit = plaid.scale_gradient_later(x)
+        return (jnp.sum(a * b + handle * jax.lax.stop_gradient(2 * a * b)) + unit) / divisor
 
     x = jnp.array([[1.0, -2.0, 0.5], [3.0, 0.2, 4.0]])
-    assert_allclose(jax.grad(surrogate)(x), jax.grad(lambda x: jnp.sum(x.prod(0) ** 2))(x))
+    expected = jax.grad(lambda x: jnp.sum(x.prod(0) ** 2) / divisor)(x)
+    assert_allclose(jax.grad(surrogate)(x), expected, rtol=1e-6)
+
+
+def test_plaids_schedule_shape_descends_the_mean_square_of_its_diffusion_term():
+    """Through the trainer's own division, against finite differences of the logged figure."""
+    model = random_model("plaid", spread=0.1, self_conditioning=0.0)
+    (params, buffers), name = model.variables(), "schedule.offsets"
+    loss = jax.jit(jax.grad(lambda params: model.loss(params, buffers, 1, ROWS), has_aux=True))
+    gradient = loss(params)[0][name]
+    direction = gradient / jnp.linalg.norm(gradient)
+    above, below = (
+        loss(params | {name: params[name] + h * direction})[1][1]["diffusion_square"]
+        for h in (0.1, -0.1)
+    )
+    assert float(above - below) / 0.2 == pytest.approx(float(jnp.linalg.norm(gradient)), rel=0.03)
 
 
 def test_the_curriculum_ends_at_its_step():
@@ -105,6 +128,6 @@ def test_the_window_search_finds_the_least_variance():
     """With uniform predictions a block's loss is count/t, which varies least where t is large."""
     model = random_model("bd3lm", length=33, spread=0)
     rows = np.random.default_rng(0).integers(5, size=(64, 33))
-    tuned = jax.jit(lambda: model.blueprint.objective.calibrate(module(model), batch_of(rows)))()
+    tuned = calibration(model.spec, 1, model.checkpoint.weights, rows, None)
     assert len(bd3lm.WINDOWS) == 36
     assert tuned["window"][0] >= 0.3

@@ -15,8 +15,10 @@ main._set_up()  # before JAX is imported, as in the real program
 import jax  # noqa: E402
 from jax.experimental import multihost_utils  # noqa: E402
 
-from langflow_jax import distributed, failures, heartbeat, storage  # noqa: E402
+from langflow_jax import distributed  # noqa: E402
 from langflow_jax.errors import require  # noqa: E402
+from langflow_jax.io import storage  # noqa: E402
+from langflow_jax.parallel import failures, heartbeat  # noqa: E402
 
 
 def meet_on_the_devices():

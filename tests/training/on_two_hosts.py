@@ -13,9 +13,9 @@ from training import runs
 from langflow_jax import api, distributed
 from langflow_jax.cli.main import main
 from langflow_jax.errors import UserError
+from langflow_jax.io.workdir import Workdir
 from langflow_jax.training.lock import Lock
 from langflow_jax.training.trainer import OVERDUE, Trainer
-from langflow_jax.training.workdir import Workdir
 
 EVALUATED = {"eval__tokens": 64, "eval__samples": 2, "eval__sample_steps": 2, "eval__every": 6}
 

@@ -10,11 +10,13 @@ from unittest import mock
 import jax
 import numpy as np
 
-from langflow_jax import api, sharding
-from langflow_jax.objectives.blueprint import Blueprint
-from langflow_jax.training import checkpoints, fitting
+from langflow_jax import api
+from langflow_jax.io import checkpointing
+from langflow_jax.io.workdir import Workdir
+from langflow_jax.parallel import sharding
+from langflow_jax.spec import ModelSpec
+from langflow_jax.training import fitting
 from langflow_jax.training.state import abstract_state
-from langflow_jax.training.workdir import Workdir
 
 ROOT = Path(__file__).parents[2]
 TINY = {
@@ -62,17 +64,17 @@ def sharing_steps(after=None):
     """Within it, steps are compiled once for all tests. `after(step)` follows each update."""
     fit = fitting.fit
 
-    def reuse(config, mesh, blueprint, padded):
+    def reuse(config, mesh, spec, padded):
         shape = config.train.batch_size, config.train.accumulation
-        key = blueprint, config.optimizer, config.seed, shape, mesh, padded
+        key = spec, config.optimizer, config.seed, shape, mesh, padded
         if key not in _compiled:
-            _compiled[key] = fit(config, mesh, blueprint, padded)
+            _compiled[key] = fit(config, mesh, spec, padded)
 
         def update(*arguments):
-            state, figures = _compiled[key].update(*arguments)
+            state, metrics = _compiled[key].update(*arguments)
             if after:
                 after(int(state.step))
-            return state, figures
+            return state, metrics
 
         return _compiled[key]._replace(update=update)
 
@@ -98,9 +100,9 @@ def final_state(path):
     """The bytes of every array in the latest checkpoint, by name."""
     workdir = Workdir(path)
     config, manifest = workdir.config(), workdir.read()
-    blueprint = Blueprint.from_dict(manifest["config"] | {"alphabet": manifest["alphabet"]})
-    like = abstract_state(blueprint, config.optimizer, sharding.make_mesh(config.mesh))
-    state, _ = checkpoints.restore(workdir.checkpoints, workdir.steps()[-1], like)
+    spec = ModelSpec.from_dict(manifest["config"] | {"alphabet": manifest["alphabet"]})
+    like = abstract_state(spec, config.optimizer, sharding.make_mesh(config.mesh))
+    state, _ = checkpointing.restore(workdir.checkpoints, workdir.steps()[-1], like.stored(), 1)
     named = jax.tree.leaves_with_path(state)
     return {jax.tree_util.keystr(name): np.asarray(x).tobytes() for name, x in named}
 

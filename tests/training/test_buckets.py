@@ -10,10 +10,11 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from langflow_jax.config import load_config
 from langflow_jax.errors import UserError
-from langflow_jax.training import checkpoints, lock
+from langflow_jax.io import checkpointing
+from langflow_jax.io.workdir import Workdir
+from langflow_jax.training import lock
 from langflow_jax.training.lock import Lock
 from langflow_jax.training.logs import Logs, read_records
-from langflow_jax.training.workdir import Workdir
 
 RUN = epath.Path("gs://bucket/run")
 
@@ -103,8 +104,8 @@ def test_logs_reach_the_bucket_and_each_step_stands_once():
 
 def test_only_committed_checkpoints_count_and_the_rest_are_swept():
     folder = RUN / "checkpoints"
-    for name in ("2/weights", f"2/{checkpoints.COMMITTED}", "4/weights"):
+    for name in ("2/weights", f"2/{checkpointing.COMMITTED}", "4/weights"):
         (folder / name).write_text("")
-    assert checkpoints.saved_steps(folder) == [2]
-    checkpoints.Saver(folder, keep=1).close()
+    assert checkpointing.saved_steps(folder) == [2]
+    checkpointing.Saver(folder, keep=1).close()
     assert [path.name for path in folder.iterdir()] == ["2"]

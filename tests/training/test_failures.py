@@ -12,8 +12,9 @@ import jax
 import pytest
 from training import runs
 
-from langflow_jax import api, failures, heartbeat
+from langflow_jax import api
 from langflow_jax.errors import UserError
+from langflow_jax.parallel import failures, heartbeat
 from langflow_jax.training import restarts
 
 SCENES = str(Path(__file__).with_name("on_failing_hosts.py"))

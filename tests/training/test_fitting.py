@@ -14,14 +14,16 @@ import pytest
 from support import SMALL, random_model, tokens_of
 from training import runs
 
-from langflow_jax import api, memory, sharding
+from langflow_jax import api
 from langflow_jax.config import load_config
 from langflow_jax.data import corpus
 from langflow_jax.errors import UserError
-from langflow_jax.evaluation import runner, sampling
+from langflow_jax.io import checkpointing
 from langflow_jax.nn import attention
-from langflow_jax.planning.plan import planned_blueprint
-from langflow_jax.training import checkpoints, fitting, footprint, monitor
+from langflow_jax.parallel import batching, memory, sharding
+from langflow_jax.planning.plan import planned_spec
+from langflow_jax.sampling import generate
+from langflow_jax.training import fitting, footprint, monitor
 
 
 def with_room(capacity):
@@ -41,7 +43,7 @@ def test_a_batch_too_large_is_split_even_if_the_estimate_is_wrong(
     data, reference, tmp_path, caplog, monkeypatch
 ):
     config = load_config("text8", runs.settings(data))
-    whole = fitting.fit(config, sharding.make_mesh(config.mesh), planned_blueprint(config), False)
+    whole = fitting.fit(config, sharding.make_mesh(config.mesh), planned_spec(config), False)
     assert whole.parts == 1
 
     caplog.clear()
@@ -103,8 +105,7 @@ def test_held_out_hooks_in_parts_give_the_same_in_less_memory(name, hook):
     rows = rng.integers(5, size=(32, 32)), np.arange(32) < rng.integers(4, 33, size=(32, 1))
     arguments = (model.checkpoint.weights, *rows)
     whole, split = (
-        getattr(monitor, hook).lower(model.blueprint, parts, *arguments).compile()
-        for parts in (1, 8)
+        getattr(monitor, hook).lower(model.spec, parts, *arguments).compile() for parts in (1, 8)
     )
     expected, got = whole(*arguments), split(*arguments)
     assert expected
@@ -115,7 +116,7 @@ def test_held_out_hooks_in_parts_give_the_same_in_less_memory(name, hook):
 
 def test_samples_come_in_batches_that_fit():
     model = random_model("mdlm", length=32)
-    how = sampling.choose(model.blueprint, steps=2)
+    how = generate.choose(model.spec, steps=2)
     needs, needed = [], memory.needed
 
     def measure(traced):
@@ -123,9 +124,9 @@ def test_samples_come_in_batches_that_fit():
         return needs[-1]
 
     with mock.patch.object(memory, "needed", measure):
-        (whole,) = sampling.generate(model.runner(), 14, how)
+        (whole,) = generate.samples(model.runner(), 14, how)
         with with_room(0.4 * needs[0]):
-            (split,) = sampling.generate(model.runner(), 14, how)
+            (split,) = generate.samples(model.runner(), 14, how)
     assert needs[-1] < 0.36 * needs[0] < needs[-2]
     np.testing.assert_array_equal(split, whole)
 
@@ -135,23 +136,23 @@ def test_weights_are_split_for_inference_only_as_far_as_needed(monkeypatch, giga
     monkeypatch.setattr(jax, "device_count", lambda: 8)
     monkeypatch.setattr(sharding, "make_mesh", lambda config: config.fsdp)
     with with_room(16e9):
-        assert runner.inference_mesh({"w": mock.Mock(nbytes=gigabytes * 1e9)}) == fsdp
+        assert batching.inference_mesh({"w": mock.Mock(nbytes=gigabytes * 1e9)}) == fsdp
 
 
 def test_casting_the_weights_once_changes_no_sample():
     model = random_model("ar", network=dataclasses.replace(SMALL, dtype="bfloat16"))
-    ready = model.blueprint.for_inference(model.checkpoint.weights)
+    ready = model.spec.for_inference(model.checkpoint.weights)
     assert ready["backbone.blocks.0.up.kernel"].dtype == ready["output.weight"].dtype == "bfloat16"
     assert ready["embedding"].dtype == "float32"
     once = tokens_of(model.sample(8))
     jax.clear_caches()
-    with mock.patch.object(type(model.blueprint), "for_inference", lambda _, weights: weights):
+    with mock.patch.object(type(model.spec), "for_inference", lambda _, weights: weights):
         np.testing.assert_array_equal(tokens_of(model.sample(8)), once)
 
 
 def test_a_wrong_kernel_stops_the_run_and_the_named_setting_avoids_it(data, tmp_path, monkeypatch):
-    def ignores_the_mask(q, k, v, sight):
-        return attention.plain_attention(q, k, v, attention.Sight())
+    def ignores_the_mask(q, k, v, mask):
+        return attention.plain_attention(q, k, v, attention.AttentionMask())
 
     monkeypatch.setattr(attention, "fused_kernel", lambda *_: ignores_the_mask)
     with pytest.raises(UserError, match=r"causal attention.*wrong.*model\.attention=plain"):
@@ -168,7 +169,7 @@ def test_a_wrong_kernel_stops_the_run_and_the_named_setting_avoids_it(data, tmp_
 def test_a_workdir_that_loses_checkpoints_stops_the_run_before_its_first_step(
     data, reference, tmp_path, fault
 ):
-    wait = checkpoints.Saver.wait
+    wait = checkpointing.Saver.wait
 
     def alter(saver):
         wait(saver)
@@ -182,7 +183,7 @@ def test_a_workdir_that_loses_checkpoints_stops_the_run_before_its_first_step(
     }
     name, replacement = faults[fault]
     with (
-        mock.patch(f"{checkpoints.__name__}.{name}", replacement),
+        mock.patch(f"{checkpointing.__name__}.{name}", replacement),
         pytest.raises(UserError, match=r"Cannot write|could not be read back"),
     ):
         runs.train(tmp_path, data, after=lambda step: pytest.fail("It trained."))
@@ -200,7 +201,7 @@ def test_every_device_gets_an_equal_share_of_the_noise():
 
 FAULTS = """
 import resource, jax, jax.numpy as jnp
-from langflow_jax import sharding
+from langflow_jax.parallel import sharding
 sharding.make_mesh(sharding.MeshConfig())
 call, x = jax.jit(lambda x: (x[:, None] + x[:1000]) @ x[:2000].reshape(-1, 2)), jnp.ones(10_000)
 for _ in range(12):

@@ -8,7 +8,7 @@ import sys
 import pytest
 from training import on_two_hosts, runs
 
-from langflow_jax.training.workdir import Workdir
+from langflow_jax.io.workdir import Workdir
 
 
 @pytest.mark.slow

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from langflow_jax.cli.main import build_parser
+from langflow_jax.cli.main import command_parser
 from langflow_jax.cli.plan import describe
 from langflow_jax.config import load_config
 from langflow_jax.errors import UserError
 from langflow_jax.planning.flops import matrix_flops, step_flops
-from langflow_jax.planning.plan import Plan, planned_blueprint, traffic
+from langflow_jax.planning.plan import Plan, planned_spec, traffic
 from langflow_jax.planning.topology import Topology
 from langflow_jax.training.footprint import peak_bytes
 
@@ -56,14 +56,14 @@ def one_block_flops():
 
 def test_a_head_that_skips_tokens_gives_a_range():
     config = load_config("owt:mdlm", {"model.blocks": 1, "train.batch_size": 8})
-    flops, (block, head) = step_flops(planned_blueprint(config), config), one_block_flops()
+    flops, (block, head) = step_flops(planned_spec(config), config), one_block_flops()
     assert np.divide(flops, 8 * 1024) == pytest.approx([3 * block, 3 * (block + head)], rel=0.01)
 
 
 def test_plan_of_owt(capsys):
     keys = ["--config.model.blocks=1"]
-    line = "plan --config owt --topology v4-64 --slices 2 --json"
-    args = build_parser().parse_args(line.split())
+    line = "--config owt --topology v4-64 --slices 2 --json"
+    args = command_parser("plan").parse_args(line.split())
     args.overrides = keys
     args.run(args)
     plan = Plan(**json.loads(capsys.readouterr().out))
@@ -86,13 +86,13 @@ def test_traffic():
 
 @pytest.mark.parametrize(("name", "count"), [("owt_400m", 4e8), ("owt_1b", 1e9), ("owt_3b", 3e9)])
 def test_larger_sizes_are_as_named(name, count):
-    shapes = planned_blueprint(load_config(name)).shapes()
+    shapes = planned_spec(load_config(name)).shapes()
     assert count < sum(x.size for x in shapes.values()) < 1.15 * count
 
 
 def test_rows_bring_their_own_sizes(data):
-    alphabet = planned_blueprint(load_config("owt", {"data.path": data})).alphabet
-    assert (alphabet.size, alphabet.length) == (11, 16)
+    vocabulary = planned_spec(load_config("owt", {"data.path": data})).vocabulary
+    assert (vocabulary.size, vocabulary.length) == (11, 16)
 
 
 @pytest.mark.parametrize("name", ["v9-8", "v5e", "v5e-0", "v4-7", "h100-12"])

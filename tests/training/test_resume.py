@@ -14,9 +14,9 @@ from training import runs
 
 from langflow_jax import api
 from langflow_jax.errors import UserError
+from langflow_jax.io.workdir import Workdir
 from langflow_jax.training.monitor import Monitor
 from langflow_jax.training.trainer import Agenda
-from langflow_jax.training.workdir import Workdir
 
 
 def send(number, at):
@@ -187,7 +187,7 @@ def test_a_host_lost_while_reading_is_not_blamed_on_the_checkpoint(data, begun, 
     def lost(state):
         raise jax.errors.JaxRuntimeError("Connection closed by peer")
 
-    monkeypatch.setattr("langflow_jax.training.checkpoints._audit", lost)
+    monkeypatch.setattr("langflow_jax.io.checkpointing._audit", lost)
     with pytest.raises(jax.errors.JaxRuntimeError):
         runs.train(begun, data)
 
@@ -212,7 +212,10 @@ def test_a_run_in_format_1_opens_and_continues(tmp_path):
     shutil.unpack_archive(Path(__file__).with_name("format_1.tar.gz"), tmp_path, filter="data")
     weights, expected = (
         api.load(tmp_path / "run").checkpoint.weights,
-        np.load(tmp_path / "sums.npz"),
+        {
+            key.replace("recall", "self_cond"): x
+            for key, x in np.load(tmp_path / "sums.npz").items()
+        },
     )
     assert set(weights) == set(expected)
     for name, array in weights.items():

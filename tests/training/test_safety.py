@@ -13,7 +13,7 @@ from langflow_jax import api
 from langflow_jax.cli.main import main
 from langflow_jax.config import load_config
 from langflow_jax.errors import UserError
-from langflow_jax.training.workdir import Workdir
+from langflow_jax.io.workdir import Workdir
 
 THEIRS = ["run.json", "metrics.jsonl", "heldout/rows.json", "tokenizer/vocab.txt", "config.json"]
 THEIRS += ["checkpoints/5/weights", "restarts.json", "wandb.json", "evaluations/a.json"]
@@ -29,7 +29,7 @@ def test_no_command_changes_a_byte_of_anothers_files(seed, data, reference, tmp_
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(rng.choice(CONTENTS), "latin-1")
     monkeypatch.setattr("langflow_jax.cli.main._set_up", lambda: None)
-    monkeypatch.setattr("langflow_jax.heartbeat.arm", lambda seconds: None)
+    monkeypatch.setattr("langflow_jax.parallel.heartbeat.arm", lambda seconds: None)
     monkeypatch.setenv("LANGFLOW_JAX_STALL_MINUTES", str(seed % 2))
     (text := tmp_path / "a.txt").write_text("".join(f"line {i}\n" for i in range(999)))
     before = runs.contents(folder)

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 from training import runs
 
-from langflow_jax import sharding
 from langflow_jax.config import load_config
 from langflow_jax.errors import UserError
-from langflow_jax.memory import bytes_per_device
-from langflow_jax.nn.attention import Sight, plain_attention, splash_attention
-from langflow_jax.planning.plan import planned_blueprint
+from langflow_jax.nn.attention import AttentionMask, plain_attention, splash_attention
+from langflow_jax.parallel import sharding
+from langflow_jax.parallel.memory import bytes_per_device
+from langflow_jax.planning.plan import planned_spec
 from langflow_jax.planning.topology import Topology, as_on_tpu
 from langflow_jax.training.state import abstract_state
 from langflow_jax.training.step import trace_step
@@ -33,7 +33,7 @@ def eight(tmp_path_factory, data):
 
 def state_bytes(config, topology):
     mesh = Topology.parse(topology).mesh(config.mesh)
-    return bytes_per_device(abstract_state(planned_blueprint(config), config.optimizer, mesh))
+    return bytes_per_device(abstract_state(planned_spec(config), config.optimizer, mesh))
 
 
 @pytest.mark.slow
@@ -65,7 +65,7 @@ def test_the_real_owt_step_lowers_for_tpus(topology, chips):
     config = load_config("owt")
     mesh = Topology.parse(topology).mesh(config.mesh)
     with as_on_tpu():
-        traced = trace_step(planned_blueprint(config), config, mesh)
+        traced = trace_step(planned_spec(config), config, mesh)
         module = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert f"mhlo.num_partitions = {chips} " in module
     assert "splash_mha_fwd" in module
@@ -95,16 +95,21 @@ BLOCKS = np.arange(LENGTH)[:, None] // 32 >= np.arange(LENGTH) // 32
 
 
 @pytest.mark.parametrize(
-    "sight",
-    [Sight(), Sight(causal=True), Sight(keys=REAL), Sight(pattern=BLOCKS, keys=REAL)],
+    "mask",
+    [
+        AttentionMask(),
+        AttentionMask(causal=True),
+        AttentionMask(keys=REAL),
+        AttentionMask(pattern=BLOCKS, keys=REAL),
+    ],
     ids=["full", "causal", "padded", "patterned and padded"],
 )
-def test_splash_attention_has_the_values_and_gradients_of_plain_attention(sight):
+def test_splash_attention_has_the_values_and_gradients_of_plain_attention(mask):
     q, k, v, slope = np.random.default_rng(0).normal(size=(4, 2, LENGTH, 2, 32)).astype("float32")
-    real = True if sight.keys is None else sight.keys[..., None, None]
+    real = True if mask.keys is None else mask.keys[..., None, None]
 
     def results(attention, **options):
-        out, pull = jax.vjp(lambda *x: jnp.where(real, attention(*x, sight, **options), 0), q, k, v)
+        out, pull = jax.vjp(lambda *x: jnp.where(real, attention(*x, mask, **options), 0), q, k, v)
         return jnp.stack([out, *pull(slope)])
 
     got = jax.jit(lambda: results(splash_attention, interpret=True))()

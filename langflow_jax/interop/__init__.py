@@ -1,1 +1,0 @@
-"""Checkpoints that cross the project's border: published layouts in, safetensors out."""

@@ -1,0 +1,1 @@
+"""What objectives build: the transformer with its input and output layers."""

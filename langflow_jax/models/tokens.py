@@ -1,0 +1,80 @@
+"""The model of the discrete objectives: a transformer that reads tokens."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int, PyTree
+
+from langflow_jax.discrete import draws, schedule
+from langflow_jax.discrete.kernels import Resampling
+from langflow_jax.models.base import Batch, LanguageModel, Tokens, Vocabulary
+from langflow_jax.nn.attention import EVERYTHING, AttentionMask
+from langflow_jax.nn.layers import Stream, Time
+from langflow_jax.nn.transformer import TransformerConfig
+from langflow_jax.nn.vocabulary import Head, Logits, Output, embedding_table
+from langflow_jax.parallel.randomness import Keys
+from langflow_jax.parallel.sharding import replicate
+
+
+def absorbing(vocabulary: Vocabulary) -> Resampling:
+    """The masking kernel. The mask is the tokenizer's own, or else one more state."""
+    if vocabulary.mask_id is None:
+        return Resampling(vocabulary.size + 1, vocabulary.size)
+    return Resampling(vocabulary.size, vocabulary.mask_id)
+
+
+def per_token(row_values: PyTree, tokens: Tokens) -> PyTree:
+    """Repeats each row's values at each of its positions."""
+    return jax.tree.map(lambda x: jnp.repeat(x[:, None], tokens.shape[1], 1), row_values)
+
+
+class TokenModel(LanguageModel):
+    """An embedding, a transformer and a head over a kernel's states. It never predicts a mask."""
+
+    def __init__(
+        self, network: TransformerConfig, kernel: Resampling, rngs: nnx.Rngs, timed: bool = True
+    ) -> None:
+        self.kernel = nnx.static(kernel)
+        self.embedding = embedding_table(kernel.states, network.width, rngs)
+        self.backbone = network.build(rngs, timed)
+        self.output = Output(kernel.states, network.width, network.tie_head)
+
+    def embed(self, tokens: Int[Array, "..."]) -> Float[Array, "... width"]:
+        return replicate(self.embedding[...])[tokens]
+
+    def head(self) -> Head:
+        weight, bias = self.output.head(self.backbone.config.compute_dtype, self.embedding)
+        return Head(weight, draws.exclude(bias, self.kernel.mask_id))
+
+    def __call__(
+        self,
+        x: Tokens | Stream,
+        time: Time | None,
+        mask: AttentionMask = EVERYTHING,
+        dropout_keys: Keys | None = None,
+    ) -> Logits:
+        """The logits for rows of tokens, or of embeddings, and the transformer's time input."""
+        x = self.embed(x) if x.ndim == 2 else x
+        return Logits(self.backbone(x, time, mask, dropout_keys=dropout_keys), self.head())
+
+    def sigma(self, t: Time) -> Time:
+        """The total noise at t, which runs from 0 (clean) to 1."""
+        return schedule.sigma(t)
+
+    def corrupt(self, batch: Batch, t: Time, keys: Keys) -> Tokens:
+        """A draw of x_t. Given positions stay clean."""
+        return batch.keep_given(self.kernel.corrupt(batch.tokens, self.sigma(t), keys))
+
+    def predict(
+        self,
+        xt: Tokens,
+        t: Time,
+        mask: AttentionMask = EVERYTHING,
+        dropout_keys: Keys | None = None,
+    ) -> Logits:
+        """The network's output for x_t at time t."""
+        return self(xt, self.sigma(t), mask, dropout_keys)
+
+    def features(self, batch: Batch, level: Float[Array, " batch"]) -> Stream:
+        xt = self.corrupt(batch, level, batch.keys)
+        return self.predict(xt, level, batch.attention_mask).features

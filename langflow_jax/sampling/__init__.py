@@ -1,0 +1,1 @@
+"""Samplers, and what drives them: prompts, guidance and editing."""

@@ -1,0 +1,147 @@
+"""What the samplers of discrete models share: draws of tokens, and the reverse chain."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import ClassVar, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Key
+
+from langflow_jax.discrete import draws
+from langflow_jax.discrete.kernels import Kernel, Resampling, Span, posterior
+from langflow_jax.errors import require
+from langflow_jax.models.base import Batch, CorpusSample, LanguageModel, Tokens
+from langflow_jax.models.tokens import TokenModel
+from langflow_jax.nn.guidance import branches
+from langflow_jax.nn.vocabulary import Head, Logits, Where, walk
+from langflow_jax.parallel import randomness
+from langflow_jax.parallel.randomness import Keys
+from langflow_jax.sampling.base import Sampler, Watch, check_temperature
+
+Model = TypeVar("Model", bound=TokenModel)
+Times = Float[Array, " batch"]
+
+
+def position_keys(keys: Keys, length: int) -> Key[Array, "batch length"]:
+    return randomness.token_keys(keys, jnp.arange(length))
+
+
+def undecided(x: Tokens, kernel: Resampling) -> Tokens:
+    """The tokens as a `Watch` takes them."""
+    return x if kernel.mask_id is None else jnp.where(x == kernel.mask_id, -1, x)
+
+
+def reverse_chain(
+    step: Callable[[Tokens, Times, Times, Keys], Tokens],
+    kernel: Resampling,
+    batch: Batch,
+    times: Float[Array, " steps+1"],
+    watch: Watch | None,
+) -> Tokens:
+    """Starts from the kernel's prior, and applies `step(x, t, s, keys)` between the times."""
+    start_keys, keys = randomness.split(batch.keys, 2)
+
+    def advance(call: Int[Array, ""], x: Tokens) -> Tokens:
+        if watch:
+            watch(undecided(x, kernel))
+        t, s = jnp.full(len(x), times[call]), jnp.full(len(x), times[call + 1])
+        return batch.keep_given(step(x, t, s, randomness.fold(keys, call)))
+
+    x = kernel.corrupt(batch.tokens, jnp.full(len(keys), jnp.inf), start_keys)
+    return jax.lax.fori_loop(0, len(times) - 1, advance, batch.keep_given(x))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TokenSampler(Sampler[Model]):
+    """A sampler that draws tokens from logits."""
+
+    model_type: ClassVar[type[LanguageModel]] = TokenModel
+
+    temperature: float = 1.0
+    """Divides the logits."""
+    nucleus: float = 1.0
+    """Top-p: draws only from the likeliest tokens whose total probability is at most this."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_temperature(self.temperature)
+        require(0 < self.nucleus <= 1, "The nucleus must be above 0 and at most 1.")
+
+    def draw(self, logits: Logits, keys: Key[Array, "batch ..."], where: Where = None) -> Tokens:
+        """A token for each position, or each in `where`, from a key for each row or position."""
+
+        def draw(logits: Array, keys: Array) -> Array:
+            return draws.categorical(draws.sharpen(logits, self.temperature, self.nucleus), keys)
+
+        keys = position_keys(keys, logits.features.shape[1]) if keys.ndim == 1 else keys
+        return logits.map(draw, keys, where=where)
+
+    def draw_posterior(
+        self,
+        model: Model,
+        kernel: Kernel,
+        x: Tokens,
+        t: Times,
+        span: Span,
+        keys: Keys,
+        greedy: Bool[Array, ""] | None = None,
+    ) -> Tokens:
+        """A draw from post(p) at each position, or if `greedy` the likeliest token of p."""
+
+        def draw(
+            tables: tuple[Head, Kernel], x: Array, span: Span, keys: Array, *features: Array
+        ) -> Array:
+            head, kernel = tables
+            # Only the class's branch is cut to the nucleus: guidance would divide by the zeros.
+            cuts = zip(features, (self.nucleus, 1), strict=False)
+            ps = [jax.nn.softmax(draws.sharpen(head(f), self.temperature, cut)) for f, cut in cuts]
+            steps = [posterior(kernel, p, x, span) for p in ps]
+            # Where p rules out every way to x, as it can for an unmasked token, the token stays.
+            new = draws.categorical(draws.guide(*steps, weight=self.guidance), keys)
+            new = jnp.where(steps[0].max(-1) > 0, new, x)
+            if greedy is None:
+                return new
+            likeliest = draws.guide(*ps, weight=self.guidance).argmax(-1)
+            return jnp.where(greedy, likeliest.astype(x.dtype), new)
+
+        features = branches(model.backbone, model.embed(x), model.sigma(t))
+        tokens = (x, span, position_keys(keys, x.shape[1]), *features)
+        return walk(draw, (model.head().tiled(), kernel), tokens, model.kernel.states)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ChainSampler(TokenSampler[Model]):
+    """A grid of times, and a step from each to the next. Given tokens are kept for it."""
+
+    def times(self, steps: int) -> Float[Array, " steps+1"]:
+        """Falling from 1, which is all noise, to 0."""
+        return jnp.linspace(1, 0, steps + 1)
+
+    @abc.abstractmethod
+    def step(self, model: Model, x: Tokens, t: Times, s: Times, keys: Keys) -> Tokens:
+        """x at the time s, from x at t, with one network call and fresh keys."""
+
+    def __call__(
+        self, model: Model, batch: Batch, steps: int, watch: Watch | None = None
+    ) -> Tokens:
+        step = functools.partial(self.step, model)
+        return reverse_chain(step, model.kernel, batch, self.times(steps), watch)
+
+
+def first_token_logits(rows: CorpusSample, states: int) -> Float[np.ndarray, " states"]:
+    """How rows begin, for models that do not predict position 0. Packed text always has BOS."""
+    counts = np.bincount(rows[:, 0], minlength=states)
+    return np.where(counts > 0, np.log(np.maximum(counts, 1)), draws.NEVER).astype(np.float32)
+
+
+def with_first_token(batch: Batch, logits: Float[Array, " states"], keys: Keys) -> Batch:
+    """The batch with position 0 given: drawn from these logits, unless it was given already."""
+    drawn = draws.categorical(jnp.tile(logits, (len(keys), 1)), keys)
+    tokens = batch.keep_given(batch.tokens.at[:, 0].set(drawn))
+    return batch._replace(tokens=tokens).with_given(
+        jnp.zeros(tokens.shape, bool).at[:, 0].set(True)
+    )

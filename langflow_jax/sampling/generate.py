@@ -1,0 +1,216 @@
+"""Draws any number of samples from any model. Sample i depends only on the seed and i."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from langflow_jax import limits, schema
+from langflow_jax.data import Tokenizer
+from langflow_jax.errors import UserError, require
+from langflow_jax.models.base import Batch, Positions, Tokens
+from langflow_jax.nn.weights import Weights
+from langflow_jax.options import refuse_idle
+from langflow_jax.parallel import randomness, sharding
+from langflow_jax.parallel.batching import Runner, check_seed
+from langflow_jax.sampling.base import Sampler
+
+if TYPE_CHECKING:
+    from langflow_jax.spec import ModelSpec
+
+Row = Int[np.ndarray, " length"]
+
+
+class Sampling(NamedTuple):
+    """A sampler with its options, checked against a model."""
+
+    sampler: Sampler
+    steps: int
+    """NFE: network calls for each sample."""
+    length: int
+
+
+class Trajectory(NamedTuple):
+    """A sample at each network call, and then at the end."""
+
+    tokens: Int[np.ndarray, "... frames length"]
+    """A discrete model's state, with −1 where it is masked, or a continuous one's best guess."""
+    latents: Float[np.ndarray, "... frames length dimension"]
+    """A continuous model's z. For a discrete one, the last axis is empty."""
+
+
+def choose(
+    spec: ModelSpec,
+    sampler: str | Sampler | None = None,
+    steps: int | None = None,
+    length: int | None = None,
+    **options: Any,
+) -> Sampling:
+    """Checks a request against the model, and fills in its defaults."""
+    name, longest, samplers = spec.objective.name, spec.vocabulary.length, spec.samplers()
+    limits.check_count("The number of steps", steps, limits.STEPS)
+    length = longest if length is None else length
+    limits.check_count("The length", length, limits.LENGTH)
+    if spec.objective.left_to_right:
+        longest = spec.network.learned_positions or length
+    require(
+        length <= longest,
+        f"{name} cannot write rows longer than the {longest} tokens it was trained on.",
+    )
+    if not isinstance(sampler, Sampler):
+        require(samplers, f"{name} has no sampler. Register one, or list it in `samplers`.")
+        sampler = sampler or next((x for x in samplers if samplers[x].suits(steps)), None)
+        require(
+            sampler in samplers,
+            f"{name} has no sampler {sampler!r}; choose {', '.join(samplers)}, or name the file "
+            "that registers it for this model with --plugin.",
+        )
+        sampler = samplers[str(sampler)]
+    require(
+        isinstance(spec.abstract, sampler.model_type),
+        f"{sampler.name} samples from a {sampler.model_type.__name__}, which {name} has not.",
+    )
+    sampler = _with_options(sampler, options, spec)
+    refuse_idle(changed_options(sampler), sampler.idle(spec.abstract))
+    classes = spec.vocabulary.classes
+    require(sampler.label in (None, *classes), f"The label must be one of {', '.join(classes)}.")
+    return Sampling(sampler, sampler.nfe(spec.abstract, steps, length), length)
+
+
+def _with_options(sampler: Sampler, options: dict[str, Any], spec: ModelSpec) -> Sampler:
+    """Another sampler's option may stand at its neutral value, so that one command serves all."""
+    own, typed = schema.fields(type(sampler)), {}
+    for key, value in options.items():
+        owners = [x for x in spec.every_sampler() if key in schema.fields(type(x))]
+        owner = sampler if key in own else next(iter(owners), None)
+        kind = schema.fields(type(owner))[key] if owner else None
+        if value is not None and schema.is_plain(kind):
+            value = schema.convert(f"The option {key}", value, kind)
+        if value is not None and key in own:
+            typed[key] = value
+        elif value is not None and not (owner and value == getattr(owner, key)):
+            others = [x for x, y in spec.samplers().items() if key in schema.fields(type(y))]
+            raise UserError(
+                f"{spec.objective.name}'s sampler {sampler.name} has no sampling option {key!r}; "
+                f"it has {', '.join(own)}."
+                + f" Use --sampler {' or '.join(others)}."
+                * bool(others)
+            )
+    return dataclasses.replace(sampler, **typed)
+
+
+def changed_options(sampler: Sampler) -> dict[str, Any]:
+    """Those that are not at their defaults."""
+    usual = {field.name: field.default for field in dataclasses.fields(sampler)}
+    return {key: x for key, x in schema.to_dict(sampler).items() if x != usual[key]}
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def sample_batch(
+    spec: ModelSpec,
+    sampling: Sampling,
+    record: bool,
+    seed: Int[Array, ""],
+    weights: Weights,
+    numbers: Int[Array, " batch"],
+    tokens: Tokens,
+    given: Positions | None,
+) -> Tokens | tuple[Array, Array]:
+    """The samples with these numbers, or if `record` their trajectories."""
+    (sampler, steps, _), labels = sampling, None
+    if sampler.label is not None:
+        labels = jnp.full(len(numbers), spec.vocabulary.classes.index(sampler.label))
+    model = spec.bind(spec.for_inference(weights), labels, sampler.guidance)
+    batch = Batch(tokens, None, randomness.sample_keys(seed, numbers), given)
+    if not record:
+        return sharding.replicate(sampler(model, batch, steps))
+
+    count, frames = jax.new_ref(jnp.int32(0)), jnp.arange(steps + 1)
+    states = jax.new_ref(jnp.zeros((steps + 1, *tokens.shape), tokens.dtype))
+    path = jax.new_ref(jnp.zeros((steps + 1, *tokens.shape, model.latent_width), jnp.float32))
+
+    def watch(tokens: Tokens, latents: Array | None = None) -> None:
+        frame = jnp.minimum(count[...], steps - 1)
+        states[frame], count[...] = tokens, frame + 1
+        if latents is not None:
+            path[frame] = latents
+
+    # A sampler that finishes early stays at its end.
+    final = sampler(model, batch, steps, watch)
+    shown = jnp.where(frames[:, None, None] < count[...], states[...], final)
+    latents = path[...][jnp.minimum(frames, count[...] - 1)]
+    return sharding.replicate((shown.swapaxes(0, 1), latents.swapaxes(0, 1)))
+
+
+def _batches(
+    runner: Runner[ModelSpec],
+    count: int,
+    sampling: Sampling,
+    seed: int,
+    template: Row | None,
+    record: bool,
+) -> Iterator[Any]:
+    require(
+        isinstance(count, int | np.integer) and count > 0,
+        f"The number of samples must be a positive whole number, not {count!r}.",
+    )
+    limits.check_count("The number of samples", count, limits.SAMPLES)
+    row = np.full(sampling.length, -1, np.int32) if template is None else np.int32(template)
+    vocabulary, prompted = runner.spec.vocabulary, bool((row >= 0).any())
+
+    def inputs(numbers: np.ndarray) -> tuple:
+        rows = np.tile(row, (len(numbers), 1))
+        return np.uint32(numbers), np.maximum(rows, 0), rows >= 0 if prompted else None
+
+    function = functools.partial(sample_batch, runner.spec, sampling, record, check_seed(seed))
+    steered = prompted or {"guide", "guidance"} & set(changed_options(sampling.sampler))
+    size = runner.rows_at_once(count, sampling.length, "steering" if steered else "sampling")
+    with runner.bar(count, "sample") as bar:
+        for batch in runner.batches(function, inputs, range(count), size):
+            rows = batch[0][:, -1] if record else batch
+            require(
+                ((rows >= 0) & (rows < vocabulary.size) & (rows != vocabulary.mask_id)).all()
+                and ((rows == row) | (row < 0)).all(),
+                f"The sampler {sampling.sampler.name} has left a mask, written an id outside the "
+                "vocabulary, or changed a given token. Its last step must settle every position.",
+            )
+            bar.update(len(rows))
+            yield batch
+
+
+def samples(
+    runner: Runner[ModelSpec],
+    count: int,
+    sampling: Sampling,
+    seed: int = 0,
+    template: Row | None = None,
+) -> Iterator[Int[np.ndarray, "batch length"]]:
+    """Yields batches of samples, `count` in all. They keep the ids ≥ 0 of `template`."""
+    return _batches(runner, count, sampling, seed, template, False)
+
+
+def trajectories(
+    runner: Runner[ModelSpec],
+    count: int,
+    sampling: Sampling,
+    seed: int = 0,
+    template: Row | None = None,
+) -> Trajectory:
+    """Those of the same samples."""
+    batches = _batches(runner, count, sampling, seed, template, True)
+    return Trajectory(*map(np.concatenate, zip(*batches, strict=True)))
+
+
+def show(row: Row, tokenizer: Tokenizer | None) -> str:
+    """A sample's text, or its ids where there is no tokenizer."""
+    if tokenizer is None:
+        return " ".join(map(str, row))
+    # The published DUO has one state beyond its tokenizer, which is padding.
+    return tokenizer.decode(row[row < tokenizer.vocab_size])
