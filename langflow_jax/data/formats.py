@@ -84,7 +84,8 @@ def _only_member(archive: zipfile.ZipFile, path: epath.Path) -> IO[bytes]:
 def require_prose(block: str, first: bool, path: epath.Path, config: DataConfig) -> None:
     """Refuses a file that would be read as plain text, but has the signs of something else."""
     found = _other_format(block[: 1 << 16], config) if first else None
-    if not (found or config.delimiter or config.spelt) and "<|endoftext|>" in block:
+    marked = "|" in block and "<|endoftext|>" in block  # one character is far quicker to rule out
+    if not (found or config.delimiter or config.spelt) and marked:
         found = "several documents", "delimiter='<|endoftext|>'"
     if found:
         what, setting = found

@@ -7,8 +7,9 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
+import numpy as np
 from etils import epath
 
 from langflow_jax import limits
@@ -73,13 +74,23 @@ def is_utf8(text: str) -> bool:
         return False
 
 
+def _raw_blocks(file: IO[bytes]) -> Iterator[bytes]:
+    """The last is empty. Unlike `readline`, this does not wait for the GIL every few kilobytes."""
+    rest = b""
+    while raw := rest + file.read(2 * PART_SIZE - len(rest)):
+        end = raw.find(b"\n", PART_SIZE) + 1 or len(raw)
+        raw, rest = raw[:end], raw[end:]
+        yield raw
+    yield b""
+
+
 def _blocks(path: epath.Path) -> Iterator[str]:
     """The text, in blocks that end with a line unless that is very long."""
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")(), translate=True)
-    line, ended, raw = 1, True, b"?"
+    line, ended = 1, True
     with opened(path) as file:
-        while raw:
-            bad = (raw := file.read(PART_SIZE) + file.readline(PART_SIZE)).find(b"\0")
+        for raw in _raw_blocks(file):
+            bad = raw.find(b"\0")
             try:
                 block = decoder.decode(raw, final=not raw)
             except UnicodeDecodeError as error:
@@ -94,7 +105,11 @@ def _blocks(path: epath.Path) -> Iterator[str]:
                 block = block.removeprefix("\ufeff" * ended).replace("\n\ufeff", "\n")
             if block:
                 yield block
-                line += block.count("\n")
+                # NumPy counts far quicker, but in bytes, where a lone \r has yet to become \n.
+                if decoder.newlines in ("\n", "\r\n"):
+                    line += int(np.count_nonzero(np.frombuffer(raw, np.uint8) == ord("\n")))
+                elif decoder.newlines:
+                    line += block.count("\n")
                 ended = block.endswith("\n")
 
 

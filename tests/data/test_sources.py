@@ -218,6 +218,15 @@ def test_bad_files(write, name, content, message):
         open_corpus(DataConfig(path=write(name, content)))
 
 
+@pytest.mark.parametrize("part_size", [3, 4, 7])
+@pytest.mark.parametrize("ends", [["\n"], ["\r\n"], ["\r"], ["\n", "\r", "\r\n"]])
+def test_a_bad_byte_is_placed_after_many_blocks(write, monkeypatch, part_size, ends):
+    monkeypatch.setattr(readers, "PART_SIZE", part_size)
+    text = "".join("é" * (1 + n % 9) + ends[n // 20 % len(ends)] for n in range(60))
+    with pytest.raises(UserError, match="line 61: this is not UTF-8"):
+        read(write("a.txt", text.encode() + b"a" * 20 + b"\xff"))
+
+
 @pytest.mark.parametrize("ascii_only", [True, False])
 def test_a_json_line_too_long_to_parse_at_once(write, monkeypatch, ascii_only):
     monkeypatch.setattr(readers, "PART_SIZE", 100)
