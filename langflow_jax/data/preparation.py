@@ -262,13 +262,15 @@ def _encode(tokenizer: Tokenizer, eos: bool, dtype: str, batch: Batch) -> dict[s
         own = ids[len(word) :] if within else ids
         splits[passage.split].append((own, len(own), len(passage.text.encode()), passage.last))
 
-    def piece(each: tuple[Ids, ...], sizes: tuple, text_bytes: tuple, lasts: tuple) -> _Piece:
-        tokens, last = np.concatenate(each, dtype=dtype, casting="unsafe"), np.array(lasts)
-        ends, unknown = np.cumsum([sizes, text_bytes], 1).T, int(tokenizer.is_unknown(tokens).sum())
-        if eos:
-            tokens = np.insert(tokens, ends[last, 0], tokenizer.eos_id)
-            ends[:, 0] += np.cumsum(last)
-        return _Piece(tokens, ends[last], sum(text_bytes), unknown)
+    separator = np.full(int(eos), tokenizer.eos_id, word.dtype).tobytes()
+
+    def piece(each: tuple, sizes: tuple, text_bytes: tuple, lasts: tuple) -> _Piece:
+        # `np.concatenate` would give up the GIL for each passage, and wait to get it back.
+        pairs = zip(each, [separator * last for last in lasts], strict=True)
+        joined = b"".join(itertools.chain.from_iterable(pairs))
+        tokens, last = np.frombuffer(joined, word.dtype).astype(dtype), np.array(lasts)
+        ends = np.cumsum([sizes + eos * last, text_bytes], 1).T
+        return _Piece(tokens, ends[last], sum(text_bytes), tokenizer.count_unknown(tokens))
 
     return {split: piece(*zip(*passages, strict=True)) for split, passages in splits.items()}
 

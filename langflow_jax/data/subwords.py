@@ -125,14 +125,14 @@ class HuggingFace(Tokenizer):
 
 def _ids(encoding: Any) -> Ids:
     if hasattr(encoding, "ids_dlpack"):  # new in 1.0; a list of ints costs as much as tokenising
-        return np.from_dlpack(encoding.ids_dlpack).astype(np.int32)
+        return np.from_dlpack(encoding.ids_dlpack)
     return np.array(encoding.ids, np.int32)
 
 
 def _build(spec: dict[str, Any]) -> Any:
     import tokenizers
 
-    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec, check_circular=False))
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # new in 1.0
 
 

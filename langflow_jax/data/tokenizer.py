@@ -39,7 +39,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode(self, texts: Sequence[str]) -> list[Ids]:
-        """Adds no special tokens, and treats their spellings as ordinary text."""
+        """Arrays of one dtype. Adds no special tokens, and treats their spellings as plain text."""
 
     @abstractmethod
     def _decode(self, ids: list[int]) -> str: ...
@@ -74,6 +74,9 @@ class Tokenizer(ABC):
         return (
             np.zeros(ids.shape, bool) if self.unk_id in (None, self.eos_id) else ids == self.unk_id
         )
+
+    def count_unknown(self, ids: Ids) -> int:
+        return 0 if self.unk_id is None else int(np.count_nonzero(self.is_unknown(ids)))
 
     @cached_property
     def fingerprint(self) -> str:
