@@ -5,9 +5,9 @@ import hashlib
 import itertools
 import operator
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
+from zlib import crc32
 
 from langflow_jax.data.readers import Part
 
@@ -98,34 +98,38 @@ class Rule(NamedTuple):
     def side(self, phase: float) -> str:
         return HELDOUT if phase < self.share else TRAIN
 
-    def advance(self, phase: float, text: str, end: int) -> float:
-        """The phase of the stretch that starts at `end`."""
-        # Every eighth character tells texts apart, and is far quicker to hash.
-        draw = zlib.crc32(text[end - self.least : end : 8].encode()) / 2**32
-        afresh = self.share if self.steady else 1
-        return draw / afresh if draw < afresh else (phase + self.share) % 1
-
-    def end(self, text: str, start: int) -> int:
-        """Of the stretch that starts there. It may lie past the end of the text."""
-        first, spacing = start + (least := self.least), least // 4
-        most = start + 4 * least
-        for mark in "\n.":
+    def stretches(self, text: str, phase: float, safe: int) -> list[tuple[int, float]]:
+        """Where each after the first starts, and its phase, until one starts at or past `safe`."""
+        share, least, spacing = self.share, self.least, self.least // 4
+        afresh, length = share if self.steady else 1.0, len(text)
+        start, found = 0, []
+        while start < safe:
+            first, most, mark = start + least, start + 4 * least, "\n"
             if (previous := text.rfind(mark, start, first)) < 0:
-                continue
-            while (at := text.find(mark, previous + 1, most)) >= 0:
+                previous = text.rfind(mark := ".", start, first)
+            while previous >= 0 and (at := text.find(mark, previous + 1, most)) >= 0:
                 # The odds follow the line's length, so that short lines make no shorter stretches.
                 size = at - previous
-                ends = size >= spacing or zlib.crc32(text[at - 16 : at].encode()) % spacing < size
-                if ends and (mark == "\n" or text[at + 1 : at + 2] == " "):
-                    return at + 1
+                if (size >= spacing or crc32(text[at - 16 : at].encode()) % spacing < size) and (
+                    mark == "\n" or text[at + 1 : at + 2] == " "
+                ):
+                    start = at + 1
+                    break
                 previous = at
-            first = most - spacing
-            break
-        return gap if (gap := text.find(" ", first, most)) >= 0 else most
+            else:
+                gap = text.find(" ", first if previous < 0 else most - spacing, most)
+                start = gap if gap >= 0 else most
+            if start >= length:
+                break
+            # Every eighth character tells texts apart, and is far quicker to hash.
+            draw = crc32(text[start - least : start : 8].encode()) / 2.0**32
+            phase = draw / afresh if draw < afresh else (phase + share) % 1.0
+            found.append((start, phase))
+        return found
 
     def deal(self, parts: Iterable[Part]) -> Iterator[Passage]:
         """Each document, with an end wherever it changes sides."""
-        held, phase = "", None
+        held, phase, share = "", None, self.share
         for part, last in parts:
             text, begun, start = held + part, 0, 0
             if phase is None and len(text) <= self.whole:
@@ -137,11 +141,11 @@ class Rule(NamedTuple):
             side = self.side(phase)
             # A stretch may end up to 4·least on, so the text after this waits for the next part.
             safe = len(text) if last else len(text) - 4 * self.least - 1
-            while start < safe and (end := self.end(text, start)) < len(text):
-                if ((phase := self.advance(phase, text, end)) < self.share) != (side == HELDOUT):
-                    yield Passage(side, text[begun:end], True)
-                    side, begun = self.side(phase), end
-                start = end
+            stretches = self.stretches(text, phase, safe)
+            for start, phase in stretches:
+                if (phase < share) != (side == HELDOUT):
+                    yield Passage(side, text[begun:start], True)
+                    side, begun = self.side(phase), start
             yield Passage(side, text[begun : None if last else start], last)
             held, phase = ("", None) if last else (text[start:], phase)
 
