@@ -185,7 +185,8 @@ def _json(path: epath.Path, key: str) -> Records:
                 # The value may only be cut short by the block's end. If so, read as much again.
                 cut = "Unterminated" in str(error) or getattr(error, "pos", 0) > len(text) - 16
                 require(not cut or len(text) - at <= limits.RECORD, f"{where}: {_TOO_LONG}")
-                more = "".join(itertools.islice(blocks, cut * ((len(text) - at >> 21) + 1)))
+                count = (len(text) - at) // (2 * PART_SIZE) + 1
+                more = "".join(itertools.islice(blocks, cut * count))
                 require(more, f"{where}: broken JSON ({getattr(error, 'msg', error)}). Fix it.")
                 text, at = text[at:] + more, 0
                 continue
