@@ -23,7 +23,7 @@ from langflow_jax.model import Model
 from langflow_jax.parallel import sharding
 from langflow_jax.planning.plan import planned_spec
 from langflow_jax.spec import ModelSpec
-from langflow_jax.training import fitting, resuming, run, transfer
+from langflow_jax.training import block_check, fitting, resuming, run, transfer
 from langflow_jax.training.boards import WeightsAndBiases
 from langflow_jax.training.distill import student_config
 from langflow_jax.training.monitor import training_sample
@@ -83,7 +83,7 @@ def _opened(name: str, overrides: dict[str, Any] | None) -> tuple[Config, Corpus
 def create(config: str, overrides: dict[str, Any] | None = None) -> Model:
     """The model as `train` would start it, with the config's tokenizer and held-out rows."""
     chosen, corpus = _opened(config, overrides)
-    spec = run.spec_for(chosen, corpus)
+    block_check.check(spec := run.spec_for(chosen, corpus), corpus.train.padded)
     known = spec.statistics(training_sample(corpus)) | _starting_weights(chosen, corpus, spec)
     params, buffers = jax.jit(initial_weights, static_argnums=0)(
         spec, np.uint32(chosen.seed), known
@@ -98,7 +98,7 @@ def create(config: str, overrides: dict[str, Any] | None = None) -> Model:
 def batches(config: str, overrides: dict[str, Any] | None = None) -> Iterator[dict[str, Any]]:
     """The config's training batches without end, as keywords for `Model.loss`."""
     chosen, corpus = _opened(config, overrides)
-    stream = run.batches_from(chosen, corpus, sharding.make_mesh(chosen.mesh), 0)
+    stream = run.batches_from(chosen, corpus, sharding.make_mesh(chosen.mesh), 0, dealt=False)
     return (dict(zip(("tokens", "mask", "labels"), batch, strict=False)) for batch in stream)
 
 

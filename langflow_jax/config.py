@@ -72,7 +72,7 @@ class OptimizerConfig:
     decay: Literal["none", "cosine", "linear", "wsd"] = "none"
     """Learning-rate decay: `none`, `cosine`, `linear`, or `wsd` for warm-up-stable-decay."""
     decay_steps: int = 0
-    """The step at which the decay ends. 0: `train.steps` as it is when the decay is chosen."""
+    """The step at which the decay ends. 0: the `train.steps` with which decay is first on."""
     decay_floor: float = 0.01
     """The learning rate from then on, as a share of the peak."""
     cooldown: float = 0.2

@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,7 @@ from langflow_jax.parallel import sharding
 from langflow_jax.parallel.batching import Runner, inference_mesh
 from langflow_jax.sampling import editing, generate, prompts
 from langflow_jax.sampling.base import Sampler
+from langflow_jax.training import block_check
 from langflow_jax.training.loss import step_loss
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,7 @@ class Model:
 
     @functools.cached_property
     def _runner(self) -> Runner:
+        block_check.check(self.spec, padded=False)
         mesh = inference_mesh(self.checkpoint.weights)
         runner = Runner(self.spec, sharding.put_weights(self.checkpoint.weights, mesh), mesh)
         likelihood.require_finite(runner, self.checkpoint.weights)
@@ -228,7 +230,7 @@ class Model:
 
     def features(
         self,
-        texts: str | Sequence[prompts.Text],
+        texts: prompts.Text | Sequence[prompts.Text],
         *,
         noise: float = 0.0,
         layer: int | None = None,
@@ -240,9 +242,9 @@ class Model:
         `noise` is a level from 0 to 1. `layer` takes the residual stream after that many blocks,
         instead of what the head reads.
         """
+        single = isinstance(texts, str) or (len(texts) and isinstance(texts[0], int | np.integer))
         rows = [
-            prompts.ids_of(x, self.tokenizer)
-            for x in ([texts] if isinstance(texts, str) else texts)
+            prompts.ids_of(cast(Any, x), self.tokenizer) for x in ([texts] if single else texts)
         ]
         return features.features(self.runner(batch_size), rows, noise, layer, seed)
 
@@ -273,7 +275,16 @@ class Model:
         The noise follows `seed` and `step`, which counts from 1. `mask` is False on padding, and
         `given` is True at positions that are neither noised nor scored.
         """
-        require(np.ndim(tokens) == 2, "Give the tokens as [rows, length].")
+        tokens = np.asarray(tokens) if isinstance(tokens, list) else tokens
+        require(
+            tokens.ndim == 2 and tokens.dtype.kind in "iu",
+            "Give the tokens as integers [rows, length].",
+        )
+        require(
+            all(x is None or (x.shape, x.dtype) == (tokens.shape, bool) for x in (mask, given)),
+            "`mask` and `given` must be boolean arrays of the tokens' shape.",
+        )
+        require(labels is None or self.spec.vocabulary.classes, "This model has no classes.")
         if isinstance(tokens, np.ndarray):
             self.spec.vocabulary.check(tokens)
         rows = jnp.arange(len(tokens)), jnp.asarray(tokens, jnp.int32), mask, labels, given

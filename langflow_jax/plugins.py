@@ -29,7 +29,7 @@ TABLES: dict[str, dict[str, Any]] = {"objective": {}, "sampler": {}, "block": {}
 """Classes by name, for each `plugin_kind`."""
 
 _FILE = "_langflow_jax_plugin_"
-"""Starts the module name of a file, which must not displace a real module."""
+"""Starts the module name of a file whose own name is taken."""
 
 
 class Missing(UserError):
@@ -73,9 +73,14 @@ def origins(*classes: type) -> list[str]:
 
 
 def fingerprint() -> str:
-    """A hash of the files that define the registered classes of other packages."""
+    """A hash of the files that define plugins' classes, and of those imported beside them."""
     files = {_file(cls) for table in TABLES.values() for cls in table.values() if origins(cls)}
-    digests = sorted(hashlib.sha256(file.read_bytes()).digest() for file in files if file)
+    folders = {file.parent for file in files if file}
+    loaded = {vars(module).get("__file__") for module in list(sys.modules.values()) if folders}
+    sources = (Path(name) for name in loaded if name and Path(name).parent in folders)
+    digests = sorted(
+        hashlib.sha256(file.read_bytes()).digest() for file in sources if file.is_file()
+    )
     return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
@@ -144,6 +149,11 @@ def load(names: Iterable[str]) -> None:
 
 
 def _run(path: Path) -> None:
+    """Under its own name where that is free, so that another plugin's import finds it done."""
+    found = path.stem.isidentifier() and importlib.util.find_spec(path.stem)
+    if found and found.origin and Path(found.origin).resolve() == path.resolve():
+        importlib.import_module(path.stem)
+        return
     name = _FILE + re.sub(r"\W", "_", str(path))
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader

@@ -40,6 +40,8 @@ def fields(cls: Any) -> dict[str, Any]:
         f"Put @dataclasses.dataclass(frozen=True) on {cls.__name__}, to make its fields settings.",
     )
     shown = [x for x in dataclasses.fields(cls) if x.repr and x.name != "name"]
+    for name in (field.name for field in shown if field.name in vars(cls).keys() - annotated):
+        raise UserError(f"Give {cls.__name__}.{name} a type annotation, or its value is ignored.")
     return {field.name: hints[field.name] for field in shown}
 
 

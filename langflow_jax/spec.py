@@ -13,18 +13,21 @@ from jaxtyping import Array, Int, Key
 
 from langflow_jax import plugins, schema
 from langflow_jax.data.contexts import context_embeddings, log_unigram
-from langflow_jax.errors import require
+from langflow_jax.errors import UserError, require
 from langflow_jax.models.base import CorpusSample, LanguageModel, Vocabulary
+from langflow_jax.models.flow import FlowModel
 from langflow_jax.nn.guidance import Labelled
 from langflow_jax.nn.transformer import Transformer, TransformerConfig
 from langflow_jax.nn.vocabulary import Output, TokenTable, tiled
 from langflow_jax.nn.weights import Buffer, Skeleton, Weights, check_shapes, named
-from langflow_jax.objectives import BUILT_IN, make_objective, objective_class
+from langflow_jax.objectives import make_objective, objective_class
 from langflow_jax.objectives.base import Objective
 from langflow_jax.objectives.hooks import StartsFromCorpus
 from langflow_jax.parallel.batching import Work
 from langflow_jax.parallel.sharding import replicate
 from langflow_jax.sampling.base import Sampler
+
+RESERVED = {"num", "steps", "sampler", "prompt", "infill", "stop", "length", "seed", "batch_size"}
 
 
 def registered_samplers() -> Iterator[Sampler]:
@@ -32,6 +35,8 @@ def registered_samplers() -> Iterator[Sampler]:
     for cls in plugins.known("sampler").values():
         missing = ", ".join(sorted(cls.__abstractmethods__))
         require(not missing, f"The sampler {cls.name} must define {missing}.")
+        for name in RESERVED & schema.fields(cls).keys():
+            raise UserError(f"Every sampler is given `{name}`. Rename that field of {cls.name}.")
         yield schema.from_dict(cls, {}, cls.name)
 
 
@@ -56,13 +61,17 @@ class ModelSpec:
             not (network.mix and self.objective.left_to_right),
             f"model.mix would show {name} the tokens it must predict. Turn it off.",
         )
-        require(
-            not 0 < network.learned_positions < self.vocabulary.length,
-            f"model.learned_positions must cover a row's {self.vocabulary.length} tokens.",
-        )
+        self.check_length(self.vocabulary.length)
         require(
             not network.tie_head or any(x.weight is None for _, x in self._layers(Output)),
             f"{name} has no table as wide as model.width for its head. Leave out model.tie_head.",
+        )
+
+    def check_length(self, length: int) -> None:
+        require(
+            not 0 < self.network.learned_positions < length,
+            f"Rows of {length} tokens are longer than the {self.network.learned_positions} of "
+            "model.learned_positions.",
         )
 
     @classmethod
@@ -91,6 +100,8 @@ class ModelSpec:
             isinstance(model, LanguageModel) and hasattr(model, "backbone"),
             f"{self.objective.name}'s model must extend LanguageModel, and set its `backbone`.",
         )
+        if isinstance(model, FlowModel):
+            model.latent_width = model.table().shape[1]
         if classes := len(self.vocabulary.classes):
             model.classes = nnx.Param(jnp.zeros((classes, self.network.width), jnp.float32))
         return model
@@ -189,10 +200,6 @@ class ModelSpec:
                     f"{type(sampler).__name__} another name.",
                 )
         return found
-
-    def every_sampler(self) -> list[Sampler]:
-        """Its own, and then those of every built-in objective."""
-        return [*self.samplers().values(), *(x for cls in BUILT_IN for x in cls().samplers)]
 
     def monitor(self) -> str | None:
         """The estimator that is cheap enough to run during training."""

@@ -12,7 +12,7 @@ import langflow_jax
 from langflow_jax.cli.main import main
 
 ROOT = Path(__file__).parents[1]
-QUICK = {"train.steps": 5, "eval.tokens": 0, "eval.samples": 0}
+QUICK = {"train.steps": 300, "eval.tokens": 0, "eval.samples": 0}
 TINY = {"model.width": 16, "model.blocks": 1, "model.heads": 2, "optimizer.muon_rate": 0}
 
 
@@ -25,7 +25,9 @@ def notebook(tmp_path_factory):
     variables = {"run": str(folder / "runs/steering")}
     with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
         patch.setattr(langflow_jax, "train", lambda *x: train(*x[:-1], x[-1] | QUICK | TINY))
-        patch.setattr(langflow_jax, "distill", lambda *x: distill(*x[:-1], x[-1] | QUICK))
+        patch.setattr(
+            langflow_jax, "distill", lambda *x: distill(*x[:-1], x[-1] | QUICK | {"train.steps": 5})
+        )
         exec("\n".join(cell for cell in code if not cell.startswith("%")), variables)
     return variables
 
@@ -34,10 +36,8 @@ def notebook(tmp_path_factory):
 def test_the_notebook(notebook):
     assert notebook["continued"][0].text.startswith("Return the")
     assert bytes(notebook["filled"][0].tokens[20:28]) == b" of the "
-    # Five steps leave the schedule unfitted, so the round trip is tested on a trained model.
-    assert (
-        len(notebook["decoded"].tokens) == len(notebook["latent"]) == 1 + len(notebook["sentence"])
-    )
+    assert notebook["decoded"].text == notebook["sentence"]
+    assert notebook["model"].decode(-notebook["latent"]).text != notebook["sentence"]
     assert notebook["student"].spec.objective.student_calls == 4
 
 

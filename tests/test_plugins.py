@@ -4,15 +4,17 @@ import ast
 import contextlib
 import dataclasses
 import json
+import logging
 import re
 import sys
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from objectives.test_enumeration import assert_frequencies, mdlm
-from support import REFERENCE, SMALL, random_model
+from support import REFERENCE, SMALL, module, random_model
 from training import runs
 
 import langflow_jax
@@ -25,6 +27,7 @@ from langflow_jax.nn.block import Block
 from langflow_jax.objectives import OBJECTIVES
 from langflow_jax.objectives.langflow_plus import LangFlowPlus
 from langflow_jax.objectives.mdlm import MDLM, MaskedModel
+from langflow_jax.sampling.continuous import FlowSampler
 from langflow_jax.sampling.discrete import ChainSampler
 from langflow_jax.spec import ModelSpec
 from langflow_jax.training import block_check
@@ -42,14 +45,18 @@ def forget():
         for kind, table in plugins.TABLES.items():
             table.clear()
             table.update(before[kind])
+        for name in ("objective", "sampler", "block", "flow", "mine", "other"):
+            sys.modules.pop(name, None)
 
     yield restore
     restore()
 
 
 @pytest.fixture
-def command(capsys, forget):
+def command(capsys, forget, monkeypatch):
     """Runs a command as a new process would, with nothing registered."""
+    for name in ("handlers", "propagate", "level"):
+        monkeypatch.setattr(log := logging.getLogger("langflow_jax"), name, getattr(log, name))
 
     def run(*words, status=None):
         forget()
@@ -147,6 +154,45 @@ def test_the_example_sampler_without_remasking_is_ancestral_sampling():
     assert_frequencies(model.sample(8192, sampler="remasking", remask=0, steps=4), mdlm(model, 4))
 
 
+def test_a_chain_sampler_self_conditions_on_its_last_prediction():
+    class Twice(ChainSampler):
+        name, model_type = "twice", MaskedModel
+
+        def step(self, model, x, t, s, keys):
+            return (
+                jnp.where(s[0] > 0, x, model.predict(x, t).argmax())
+                + 0 * model.predict(x, t).argmax()
+            )
+
+    model = random_model("mdlm", spread=1.0, self_conditioning=0.5)
+    network, x, t = module(model), jnp.array([[1, 2, 5, 5, 5, 5]]), jnp.ones(1)
+    cold = network.predict(x, t)
+    twice = network.summary(network.predict(x, t, self_cond=network.summary(cold, x)), x)
+    expected = network.predict(x, t, self_cond=twice).argmax()[0, 2:].tolist()
+    assert model.sample(1, sampler=Twice(), steps=2, prompt=[1, 2])[0].tokens[2:] == expected
+    assert expected != cold.argmax()[0, 2:].tolist()
+
+
+def test_a_solver_that_diverges_is_refused():
+    class Diverging(FlowSampler):
+        name = "diverging"
+
+        def solve(self, denoise, z, grid, keys):
+            return z / 0, denoise(z, grid[0], z, 0)
+
+    with pytest.raises(UserError, match="not finite"):
+        random_model("langflow").sample(sampler=Diverging(), steps=2)
+
+
+def test_the_continuous_example_adds_to_its_parents_loss():
+    plugins.load([str(EXAMPLES / "flow.py")])
+    model = random_model("regressed", weight=2.0)
+    total, (_, metrics) = jax.jit(model.loss)(*model.variables(), 1, np.ones((2, 6), int))
+    assert metrics["squared_error"] > 0
+    parts = metrics["loss"] + metrics["schedule_loss"] + 2 * metrics["squared_error"]
+    assert float(total) == pytest.approx(float(parts), rel=1e-5)
+
+
 def test_a_sampler_that_leaves_masks_is_refused():
     class Idle(ChainSampler):
         name, model_type = "idle", MaskedModel
@@ -212,6 +258,7 @@ def test_an_installed_package_and_a_module_register_too(tmp_path, monkeypatch, c
         ("@register\nclass A(MDLM): pass", "needs a `name`"),
         ("@register\nclass A(MDLM): name = 'duo'", "already .* 'duo'"),
         ("@register\nclass A(MDLM):\n name = 'a'\n size: int = 1", "dataclass"),
+        ("@register\n@frozen\nclass A(MDLM):\n name = 'a'\n time_conditioning = 1", "annotation"),
         ("@register\nclass A(Objective): name = 'a'", "must define build, loss"),
         ("@register\n@frozen\nclass A(MDLM):\n name = 'a'\n size: tuple = ()", "A setting is"),
         ("@register\nclass A(MDLM):\n name = 'a'\n def sample(self): pass", "Make it a Sampler"),
@@ -226,6 +273,17 @@ def test_a_faulty_plugin_names_its_cause(tmp_path, source, cause):
     with pytest.raises(UserError, match=cause):
         plugins.load([str(tmp_path / "mine.py")])
         load_config("quickstart:a")
+
+
+@pytest.mark.parametrize("order", [("mine", "other"), ("other", "mine")])
+def test_a_file_that_another_imports_runs_once_and_counts_in_the_fingerprint(tmp_path, order):
+    (tmp_path / "mine.py").write_text(Path(OBJECTIVE).read_text())
+    (tmp_path / "other.py").write_text("from mine import Reweighted")
+    plugins.load([f"{tmp_path}/{name}.py" for name in order])
+    assert sys.modules["other"].Reweighted is OBJECTIVES["reweighted"]
+    before = plugins.fingerprint()
+    (tmp_path / "other.py").write_text("")
+    assert plugins.fingerprint() != before
 
 
 def test_a_field_is_a_key_with_its_type():

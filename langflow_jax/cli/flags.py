@@ -72,8 +72,10 @@ def add_sampler_options(parser: argparse.ArgumentParser) -> list[str]:
     group, owners = parser.add_argument_group("options of samplers"), _sampler_options()
     for name, classes in owners.items():
         how: dict[str, Any] = {"dest": f"sampler_{name}", "metavar": name.upper()}
-        if schema.fields(classes[0])[name] is bool:
-            how |= {"nargs": "?", "const": "true"}
+        if (annotation := schema.fields(classes[0])[name]) is bool:
+            how = {"dest": how["dest"], "action": argparse.BooleanOptionalAction}
+        elif typing.get_origin(annotation) is typing.Literal:
+            how["metavar"] = "|".join(str(x) for x in typing.get_args(annotation) if x != "")
         if parser.get_default("helping"):
             default = next(x.default for x in dataclasses.fields(classes[0]) if x.name == name)
             shown = "" if default in (None, "") else f" Default: {default}."

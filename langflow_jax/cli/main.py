@@ -109,7 +109,10 @@ def _run(command: str, words: list[str], plugin_names: list[str]) -> None:
             given = {name: getattr(args, f"sampler_{name}") for name in names}
             args.sampling = {name: value for name, value in given.items() if value is not None}
         if rest and "overrides" not in args:
-            raise UserError(f"unrecognized arguments: {' '.join(rest)}. See {parser.prog} --help.")
+            hint = ", with the --plugin of any sampler of yours" if "sampling" in args else ""
+            raise UserError(
+                f"unrecognized arguments: {' '.join(rest)}. See {parser.prog} --help{hint}."
+            )
         args.overrides = rest
         args.run(args)
 

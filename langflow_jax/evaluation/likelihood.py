@@ -86,6 +86,7 @@ def score_batch(
     """Each row's terms and its count of scored `tokens`. Its noise follows its name and repeat."""
     keys = jax.vmap(jax.random.fold_in)(randomness.row_keys(jax.random.key(seed), names), repeats)
     batch, objective = Batch(tokens, mask, keys), spec.objective
+    spec.check_length(tokens.shape[1])
     model = spec.bind(spec.for_inference(weights))
     terms = objective.estimators[estimator].nll(model, batch, scoring)
     return sharding.replicate(terms | {"tokens": objective.scored(batch).sum(1)})

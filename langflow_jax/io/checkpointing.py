@@ -10,6 +10,8 @@ import dataclasses
 import functools
 import json
 import re
+import sys
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -141,6 +143,12 @@ def restore(folder: epath.Path, step: int, like: Parts, tokens: int) -> tuple[Pa
         return format_1.new_state(state, tokens) if old else state, Progress(**stored["progress"])
 
 
+def _barrier(*, key: str, timeout_ms: int) -> None:
+    """Orbax's own, but not for a thread whose write has failed, which would wait and tell no one."""
+    if sys.exception() is None or threading.current_thread() is threading.main_thread():
+        ocp.multihost.get_barrier_sync_fn()(key=key, timeout_ms=timeout_ms)
+
+
 @dataclasses.dataclass
 class _Kept(policies.PreservationPolicy):
     """Unlike orbax's `CustomSteps`, it follows a set that grows."""
@@ -165,7 +173,12 @@ class Saver:
     def manager(self) -> ocp.CheckpointManager:
         policy = policies.AnyPreservationPolicy([policies.LatestN(self.keep), _Kept(self.kept)])
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=policy, todelete_subdir=REMOVED, lightweight_initialize=True
+            preservation_policy=policy,
+            todelete_subdir=REMOVED,
+            lightweight_initialize=True,
+            async_options=ocp.AsyncOptions(
+                barrier_sync_fn=_barrier, post_finalization_callback=self._uncommit
+            ),
         )
         return ocp.CheckpointManager(self.folder, options=options)
 
@@ -183,6 +196,12 @@ class Saver:
             args = ocp.args.Composite(**items, progress=ocp.args.JsonSave(stored))
             self.manager.save(step, args=args, force=True)
         self.pending = self.finisher.submit(self._finish, path)
+
+    def _uncommit(self) -> None:
+        """In a bucket orbax deletes in place, so an old checkpoint first stops counting."""
+        if is_remote(self.folder):
+            for step in set(saved_steps(self.folder)[: -self.keep]) - self.kept:
+                (self.folder / str(step) / COMMITTED).unlink(missing_ok=True)
 
     def _finish(self, path: epath.Path) -> None:
         with storage.writing(path):

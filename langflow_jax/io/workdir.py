@@ -145,6 +145,8 @@ class Workdir:
         stable = min(run.optimizer.decay_from, config.optimizer.decay_from)
         free = FREE_KEYS + DECAY_KEYS * (max(self.steps(), default=0) <= stable)
         refused = [x for key, x in changes.items() if key in BOUND_KEYS or not key.startswith(free)]
+        if any(text.startswith(DECAY_KEYS) for text in refused):
+            refused.append(f"a decay may change only before it begins, here after step {stable}")
         require(not refused, self.another_run(refused))
 
     def check(self, config: Config, corpus: Corpus) -> None:

@@ -88,8 +88,15 @@ class LanguageModel(nnx.Module):
     """In a student, the frozen parameters of its teacher."""
     self_conditioned = False
     """Whether the network also reads its own earlier prediction."""
+    reads_given = True
+    """Whether it is trained, and sampled, with given tokens as clean inputs."""
     latent_width = 0
-    """The size of the continuous state at each position, if there is one."""
+    """The size of the continuous state at each position, if there is one. `ModelSpec` sets it."""
+
+    @property
+    def mask_id(self) -> int | None:
+        """The state that stands for an undecided token, if there is one."""
+        return None
 
     def features(self, batch: Batch, level: Float[Array, " batch"]) -> Stream:
         """The transformer's output for the batch, noised to a level from 0 (least) to 1."""

@@ -22,7 +22,9 @@ class FlowModel(LanguageModel):
     """A transformer that denoises token embeddings. c is its self-conditioning input."""
 
     reads_given = False
-    """Whether it was trained to read given tokens, and tells them apart by `clean` alone."""
+    """If not, a prompt steers its sampler by guidance."""
+    marks_given = False
+    """Whether `clean` alone tells given tokens apart, so that they need no γ of their own."""
     has_softmax = True
     """Whether ẑ is a mean of the embeddings under the logits, which a temperature can sharpen."""
 
@@ -96,7 +98,7 @@ class Denoiser:
         if self.given is not None:
             given, clean = self.given
             x = jnp.where(given[..., None], clean, x)
-            if not self.model.reads_given:
+            if not self.model.marks_given:
                 low = jax.lax.stop_gradient(self.model.gamma(jnp.zeros(())))
                 gamma = jnp.where(given, low, gamma.reshape(len(z), -1))
         return self.model.backbone(x, gamma, self.mask, dropout_keys=self.dropout_keys)

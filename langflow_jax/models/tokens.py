@@ -1,5 +1,7 @@
 """The model of the discrete objectives: a transformer that reads tokens."""
 
+from typing import Self
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -39,6 +41,10 @@ class TokenModel(LanguageModel):
         self.backbone = network.build(rngs, timed)
         self.output = Output(kernel.states, network.width, network.tie_head)
 
+    @property
+    def mask_id(self) -> int | None:
+        return self.kernel.mask_id
+
     def embed(self, tokens: Int[Array, "..."]) -> Float[Array, "... width"]:
         return replicate(self.embedding[...])[tokens]
 
@@ -74,6 +80,10 @@ class TokenModel(LanguageModel):
     ) -> Logits:
         """The network's output for x_t at time t."""
         return self(xt, self.sigma(t), mask, dropout_keys)
+
+    def remembering(self, tokens: Tokens) -> Self:
+        """For sampling such rows: any self-conditioning then comes from the last `predict`."""
+        return self
 
     def features(self, batch: Batch, level: Float[Array, " batch"]) -> Stream:
         xt = self.corrupt(batch, level, batch.keys)

@@ -92,7 +92,7 @@ class NextToken(TokenSampler[AutoregressiveModel]):
         def step(i: Int[Array, ""], state: tuple[Tokens, list]) -> tuple[Tokens, list]:
             rows, caches = state
             if watch:
-                watch(jnp.where(jnp.arange(length) <= i, rows, -1))
+                watch(batch.keep_given(jnp.where(jnp.arange(length) <= i, rows, -1)))
             x = model.embed(rows[:, i, None])
             features, caches = model.backbone.extend(x, None, caches, i, length)
             new = self.draw(Logits(features, head), randomness.fold(keys, i)[:, None])

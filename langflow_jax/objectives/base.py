@@ -66,7 +66,7 @@ class Scoring:
 
 
 class Estimator(NamedTuple):
-    """One way to score a model."""
+    """One way to score a model. Unless exact, `nll` averages over `scoring.steps` draws."""
 
     nll: Callable[..., Terms]
     """(model, batch, scoring) → named terms that sum to −log p of each row's scored tokens."""
@@ -120,6 +120,20 @@ class Objective(abc.ABC, Generic[Model]):
     def settings(self) -> dict[str, Any]:
         """The `method` section."""
         return schema.to_dict(self)
+
+
+class DiscreteDiffusion(Objective[Model]):
+    """An objective with one bound, the ELBO, which is a mean over draws of noise."""
+
+    draws: ClassVar[int] = 32
+
+    @abc.abstractmethod
+    def nll(self, model: Model, batch: Batch, scoring: Scoring) -> Terms:
+        """The bound's terms for each row, from `scoring.steps` draws."""
+
+    @property
+    def estimators(self) -> Mapping[str, Estimator]:
+        return {"elbo": Estimator(self.nll, "bound", self.draws)}
 
 
 def constant_term(value: Float[Array, ""] | float, batch: Batch) -> Float[Array, " batch"]:

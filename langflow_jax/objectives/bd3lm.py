@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +21,9 @@ from langflow_jax.nn.transformer import TransformerConfig
 from langflow_jax.nn.vocabulary import Logits
 from langflow_jax.nn.weights import Buffer
 from langflow_jax.objectives.base import (
-    Estimator,
+    DiscreteDiffusion,
     Loss,
     Metrics,
-    Objective,
     Scoring,
     StepInfo,
     Terms,
@@ -93,11 +92,12 @@ class BlockModel(TokenModel):
 
 
 @dataclasses.dataclass(frozen=True)
-class BD3LM(Objective[BlockModel]):
+class BD3LM(DiscreteDiffusion[BlockModel]):
     """Block diffusion: left to right over blocks, each masked at a time t of its own."""
 
     name = "bd3lm"
     left_to_right = True
+    draws = 16
 
     block_size: int = 4
     """Tokens in a block. The last block of a row may be short."""
@@ -114,10 +114,6 @@ class BD3LM(Objective[BlockModel]):
         require(self.block_size > 0, "method.block_size must be positive.")
         require(self.search_every >= 0, "method.search_every must not be negative.")
         require(0 < self.low <= self.high <= 1, "method.low and high need 0 < low ≤ high ≤ 1.")
-
-    @property
-    def estimators(self) -> Mapping[str, Estimator]:
-        return {"elbo": Estimator(self.nll, "bound", 16)}
 
     @property
     def samplers(self) -> Sequence[Sampler]:

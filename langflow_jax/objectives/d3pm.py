@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -23,7 +23,13 @@ from langflow_jax.models.tokens import TokenModel, absorbing, per_token
 from langflow_jax.nn.transformer import TransformerConfig
 from langflow_jax.nn.vocabulary import Logits, cross_entropy, walk
 from langflow_jax.nn.weights import Inherited
-from langflow_jax.objectives.base import Estimator, Loss, Objective, Scoring, StepInfo, Terms
+from langflow_jax.objectives.base import (
+    DiscreteDiffusion,
+    Loss,
+    Scoring,
+    StepInfo,
+    Terms,
+)
 from langflow_jax.parallel import randomness
 from langflow_jax.parallel.randomness import Keys
 from langflow_jax.sampling.base import Sampler, Watch
@@ -60,7 +66,7 @@ Model = TypeVar("Model", bound=ChainModel)
 
 
 @dataclasses.dataclass(frozen=True)
-class D3PM(Objective[Model]):
+class D3PM(DiscreteDiffusion[Model]):
     """ℓ = T·KL(q(x_{k−1} | x_k, x₀) ‖ post(p)) for a uniform step k, plus λ·(−log p(x₀))."""
 
     steps: int = 1000
@@ -71,10 +77,6 @@ class D3PM(Objective[Model]):
     def __post_init__(self) -> None:
         require(self.steps > 0, "method.steps must be positive.")
         require(self.hybrid >= 0, "method.hybrid must not be negative.")
-
-    @property
-    def estimators(self) -> Mapping[str, Estimator]:
-        return {"elbo": Estimator(self.nll, "bound", 32)}
 
     @property
     def samplers(self) -> Sequence[Sampler]:

@@ -29,8 +29,7 @@ class RegressionModel(FlowModel):
     def __init__(
         self, method: "DiffusionLM", network: TransformerConfig, size: int, rngs: nnx.Rngs
     ) -> None:
-        self.latent_width = dimension = method.dimension
-        self.last_time = method.last_time
+        self.last_time, dimension = method.last_time, method.dimension
         self.embedding = TokenTable(
             jax.random.normal(rngs.params(), (size, dimension), jnp.float32)
         )
@@ -65,8 +64,7 @@ class DiffusionLM(Flow[RegressionModel]):
     rounding: float = 1.0
     """The weight of the rounding loss. Without it the embeddings collapse to a point."""
     last_time: float = 0.0
-    """The t at which sampling and the bounds round to tokens. Below it they would weigh the
-    regression's error up to a hundredfold, where training hardly weighs it at all."""
+    """The t at which sampling and the bounds stop. Near 0 they overweigh its squared error."""
 
     def __post_init__(self) -> None:
         require(self.dimension > 0, "method.dimension must be positive.")

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from langflow_jax.continuous.noising import Latent, sigma, sqrt_snr
 from langflow_jax.errors import require
-from langflow_jax.models.base import Batch, CorpusSample, LanguageModel, Vocabulary
+from langflow_jax.models.base import Batch, CorpusSample, LanguageModel, Positions, Vocabulary
 from langflow_jax.models.flow import Denoiser, FlowModel
 from langflow_jax.nn.embedding_head import Prediction
 from langflow_jax.nn.transformer import TransformerConfig
@@ -155,6 +155,9 @@ class FlowStudent(Student[FlowModel]):
     @property
     def samplers(self) -> Sequence[Sampler]:
         return (self._sampler,)
+
+    def scored(self, batch: Batch) -> Positions:
+        return jnp.ones(batch.tokens.shape, bool)
 
     def loss(self, model: FlowModel, batch: Batch, step: StepInfo) -> Loss:
         model, frozen = self.pair(model)

@@ -20,9 +20,9 @@ from langflow_jax.models.tokens import TokenModel, per_token
 from langflow_jax.nn.transformer import TransformerConfig
 from langflow_jax.nn.vocabulary import Head
 from langflow_jax.objectives.base import (
+    DiscreteDiffusion,
     Estimator,
     Loss,
-    Objective,
     Scoring,
     StepInfo,
     Terms,
@@ -126,7 +126,7 @@ class ConsistencyStudent(Student[TokenModel]):
 
 
 @dataclasses.dataclass(frozen=True)
-class DUO(Objective[TokenModel]):
+class DUO(DiscreteDiffusion[TokenModel]):
     """Uniform-state diffusion, with a Gaussian curriculum. Without that it is UDLM."""
 
     name = "duo"
@@ -142,10 +142,6 @@ class DUO(Objective[TokenModel]):
     def __post_init__(self) -> None:
         require(self.curriculum_steps >= 0, "method.curriculum_steps must not be negative.")
         require(self.gamma_low < self.gamma_high, "method.gamma_low must be below gamma_high.")
-
-    @property
-    def estimators(self) -> Mapping[str, Estimator]:
-        return {"elbo": Estimator(self.nll, "bound", 32)}
 
     @property
     def samplers(self) -> Sequence[Sampler]:

@@ -111,7 +111,7 @@ class LangFlow(Flow["GumbelModel"]):
 
     def _fitted_rows(self, batch: Batch) -> Array | None:
         """Rows with `context` are easier than those that the schedule is for."""
-        return ~batch.given.any(1) if self.context and batch.given is not None else None
+        return ~random_prompts(batch, self.context).any(1) if self.context else None
 
     def augment(self, batch: Batch) -> Batch:
         return batch.with_given(random_prompts(batch, self.context)) if self.context else batch
@@ -192,16 +192,17 @@ class GumbelModel(LogitTermModel):
     def __init__(
         self, method: LangFlow, network: TransformerConfig, embedding: nnx.Variable, rngs: nnx.Rngs
     ) -> None:
-        self.method, self.embedding, (size, self.latent_width) = method, embedding, embedding.shape
-        self.self_conditioned, self.reads_given = method.self_conditioning > 0, method.context > 0
+        self.method, self.embedding, (size, dimension) = method, embedding, embedding.shape
+        self.self_conditioned = method.self_conditioning > 0
+        self.reads_given = self.marks_given = method.context > 0
         self.backbone = network.build(rngs)
         self.output = Output(size, network.width, network.tie_head)
-        usual = math.log(self.latent_width / (2 * math.log(size)))
+        usual = math.log(dimension / (2 * math.log(size)))
         self.schedule = Gumbel(
             usual if method.loc is None else method.loc, method.scale, math.log(size)
         )
         self.ramp = Inherited(jnp.float32(0))
-        if self.reads_given:
+        if self.marks_given:
             self.clean_flag = nnx.Param(jax.random.normal(rngs.params(), (network.width,)))
 
     def table(self) -> Table:
@@ -230,6 +231,6 @@ class LangFlowModel(GumbelModel):
         return z + self.self_cond(jnp.concatenate([z, self_cond], -1))
 
     def clean(self, tokens: Tokens) -> Stream:
-        if not self.reads_given:
+        if not self.marks_given:
             return super().clean(tokens)
         return replicate(self.table())[tokens] + self.clean_flag[...]

@@ -50,7 +50,7 @@ class PosteriorModel(GumbelModel):
 
     def clean(self, tokens: Tokens) -> Stream:
         x = replicate(self.reading[...])[tokens]
-        return x + self.clean_flag[...] if self.reads_given else x
+        return x + self.clean_flag[...] if self.marks_given else x
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +66,7 @@ class LangFlowPlus(LangFlow):
     dimension: int = 8
     """The width of the embeddings that are noised."""
     jitter: float = 0.1
-    """The length of each embedding's random part, beside the unit part that its contexts give."""
+    """The scale of the noise that is added to the co-occurrence embeddings, of norm 1."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,8 +1,8 @@
 """Masked diffusion (Sahoo et al., 2024), optionally with self-conditioning."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,13 @@ from langflow_jax.nn.attention import EVERYTHING, AttentionMask
 from langflow_jax.nn.layers import Stream, Time, linear
 from langflow_jax.nn.transformer import TransformerConfig
 from langflow_jax.nn.vocabulary import Logits, cross_entropy
-from langflow_jax.objectives.base import Estimator, Loss, Objective, Scoring, StepInfo, Terms
+from langflow_jax.objectives.base import (
+    DiscreteDiffusion,
+    Loss,
+    Scoring,
+    StepInfo,
+    Terms,
+)
 from langflow_jax.parallel import randomness
 from langflow_jax.parallel.randomness import Keys
 from langflow_jax.sampling.base import Sampler, Watch
@@ -31,6 +37,8 @@ def weighted_cross_entropy(logits: Array, x0: Array, weight: Array) -> Array:
 
 class MaskedModel(TokenModel):
     """SUBS: the mask is never predicted, and visible tokens are copied, so the head skips them."""
+
+    memory: jax.Ref | None = None
 
     def __init__(
         self, method: "MDLM", network: TransformerConfig, vocabulary: Vocabulary, rngs: nnx.Rngs
@@ -50,11 +58,21 @@ class MaskedModel(TokenModel):
         self_cond: Stream | None = None,
     ) -> Logits:
         """The logits of x₀, given the input e + W·[e; c]. A `self_cond` c of None is zero."""
-        x = self.embed(xt)
+        x, self_cond = self.embed(xt), self_cond if self.memory is None else self.memory[...]
         if self.self_conditioned:
             c = jnp.zeros_like(x) if self_cond is None else self_cond
             x += self.self_cond(jnp.concatenate([x, c], -1))
-        return self(x, self.timed * self.sigma(t), mask, dropout_keys)
+        logits = self(x, self.timed * self.sigma(t), mask, dropout_keys)
+        if self.memory is not None:
+            self.memory[...] = self.summary(logits, xt)
+        return logits
+
+    def remembering(self, tokens: Tokens) -> Self:
+        if not self.self_conditioned:
+            return self
+        model = nnx.clone(self)
+        model.memory = nnx.data(jax.new_ref(jnp.zeros_like(self.embed(tokens))))
+        return model
 
     def summary(self, logits: Logits, xt: Tokens) -> Stream:
         """p·E, the self-conditioning input."""
@@ -70,7 +88,7 @@ class MaskedModel(TokenModel):
 
 
 @dataclasses.dataclass(frozen=True)
-class MDLM(Objective[MaskedModel]):
+class MDLM(DiscreteDiffusion[MaskedModel]):
     """Masked diffusion: masks each token with probability 1 − α, and pays −log p(x₀)/t for it."""
 
     name = "mdlm"
@@ -82,10 +100,6 @@ class MDLM(Objective[MaskedModel]):
 
     def __post_init__(self) -> None:
         require(0 <= self.self_conditioning <= 1, "method.self_conditioning must be from 0 to 1.")
-
-    @property
-    def estimators(self) -> Mapping[str, Estimator]:
-        return {"elbo": Estimator(self.nll, "bound", 32)}
 
     @property
     def samplers(self) -> Sequence[Sampler]:
@@ -137,22 +151,19 @@ class Unmasking(TokenSampler[MaskedModel]):
         self, model: MaskedModel, batch: Batch, steps: int, watch: Watch | None = None
     ) -> Tokens:
         time_keys, draw_keys = randomness.split(batch.keys, 2)
+        model = model.remembering(batch.tokens)
 
-        def fill(state: tuple, now: Positions, t: Time, call: Array) -> tuple:
-            x, c = state
+        def fill(x: Tokens, now: Positions, t: Time, call: Array) -> Tokens:
             if watch:
                 watch(undecided(x, model.kernel))
-            logits = model.predict(x, t, self_cond=c)
-            filled = jnp.where(now, self.draw(logits, draw_keys, now), x)
-            return filled, None if c is None else model.summary(logits, x)
+            return jnp.where(now, self.draw(model.predict(x, t), draw_keys, now), x)
 
         grid = steps if self.on_grid else None
         times = batch.scored * masking.reveal_times(time_keys, batch.tokens.shape[1], grid)
         x = batch.keep_given(jnp.full_like(batch.tokens, jnp.array(model.kernel.mask_id)))
-        c = jnp.zeros_like(model.embed(x)) if model.self_conditioned else None
         # With self-conditioning every call changes the next one's input, so none can be skipped.
         cached = self.cached and not model.self_conditioned
-        return masking.unmask(fill, (x, c), times, None if cached else grid)[0]
+        return masking.unmask(fill, x, times, None if cached else grid)
 
 
 class Uncached(Unmasking):

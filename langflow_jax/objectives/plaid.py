@@ -141,7 +141,9 @@ class Plaid(Flow[PlaidModel]):
         model.ramp.set_value(model.ramp_at(step, self.ramp_steps))
 
     def after_step(self, model: PlaidModel, metrics: Metrics) -> None:
-        """The running mean and mean square of the two terms."""
+        """The running mean and mean square of the two terms, if the loss has them."""
+        if "diffusion_square" not in metrics:
+            return
         latest = [[metrics[x], metrics[f"{x}_square"]] for x in ("reconstruction", "diffusion")]
         kept = SPREAD_DECAY * model.moments[...]
         model.moments.set_value(kept + (1 - SPREAD_DECAY) * jnp.array(latest))

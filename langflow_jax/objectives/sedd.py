@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from flax import nnx
@@ -15,9 +15,8 @@ from langflow_jax.models.base import Batch, Tokens, Vocabulary
 from langflow_jax.models.tokens import TokenModel, absorbing, per_token
 from langflow_jax.nn.transformer import TransformerConfig
 from langflow_jax.objectives.base import (
-    Estimator,
+    DiscreteDiffusion,
     Loss,
-    Objective,
     Scoring,
     StepInfo,
     Terms,
@@ -102,14 +101,10 @@ def absorbing_loss(raw: Array, x0: Array, t: Times) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class SEDDAbsorb(Objective[ScoreModel]):
+class SEDDAbsorb(DiscreteDiffusion[ScoreModel]):
     """Score entropy diffusion in which tokens are masked, on MDLM's schedule."""
 
     name = "sedd_absorb"
-
-    @property
-    def estimators(self) -> Mapping[str, Estimator]:
-        return {"elbo": Estimator(self.nll, "bound", 32)}
 
     @property
     def samplers(self) -> Sequence[Sampler]:
@@ -146,14 +141,10 @@ class SEDDAbsorb(Objective[ScoreModel]):
 
 
 @dataclasses.dataclass(frozen=True)
-class SEDDUniform(Objective[GeometricModel]):
+class SEDDUniform(DiscreteDiffusion[GeometricModel]):
     """Score entropy diffusion in which tokens are redrawn uniformly."""
 
     name = "sedd_uniform"
-
-    @property
-    def estimators(self) -> Mapping[str, Estimator]:
-        return {"elbo": Estimator(self.nll, "bound", 32)}
 
     @property
     def samplers(self) -> Sequence[Sampler]:

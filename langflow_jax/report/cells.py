@@ -50,7 +50,9 @@ def perplexity(entry: Entry) -> str:
     """Marked, so that even by itself it does not pass for another kind."""
     value = number(entry["ppl"], 2)
     marked = {"exact": value, "bound": f"≤ {value}", "not_a_bound": f"{value} (no bound)"}
-    return marked[entry["kind"]] + " (see warning)" * bool(warnings(entry))
+    return (
+        value if conditions.unconverged(entry) else marked[entry["kind"]]
+    ) + " (see warning)" * bool(warnings(entry))
 
 
 def kind(entry: Entry) -> str:

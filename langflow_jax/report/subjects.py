@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import PurePath
 
+from langflow_jax import plugins
 from langflow_jax.data import load_rows
 from langflow_jax.errors import require
 from langflow_jax.evaluation import results
 from langflow_jax.evaluation.likelihood import perplexity
 from langflow_jax.io.workdir import Workdir
+from langflow_jax.objectives import objective_class
 from langflow_jax.report import cells
 from langflow_jax.report.cells import Entry
 from langflow_jax.training.logs import Record, read_records
@@ -56,7 +58,9 @@ def _subject(name: str, path: str) -> Subject:
             name, path, [cells.flat(x, model=n) for x, n in zip(found, names, strict=True)]
         )
     records = read_records(workdir.metrics)
-    seed = workdir.read()["config"]["seed"]
+    with plugins.needed_by(path, record := workdir.read()):
+        objective_class(record["config"]["objective"])  # The tables ask which tokens it scores.
+    seed = record["config"]["seed"]
     entries = [cells.flat(result, model=name, training_seed=seed) for result in found]
     return Subject(name, path, entries, records, _monitored(name, workdir, records))
 

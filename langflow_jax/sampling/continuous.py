@@ -118,6 +118,7 @@ class FlowSampler(Sampler[FlowModel]):
             return tokens
 
         def denoise(z: Latent, gamma: Gamma, c: Latent, call: Int[Array, ""]) -> Latent:
+            gamma = gamma if jnp.ndim(gamma) else jnp.full(len(z), gamma)
             if watch:
                 read(z, gamma, c)
             mean = guided(denoiser, guides, z, gamma, c)
@@ -130,7 +131,7 @@ class FlowSampler(Sampler[FlowModel]):
         grid, c = model.gamma(levels), jnp.zeros_like(z)
         if len(grid) > 1:
             z, c = self.solve(denoise, z, grid, batch.keys)
-        return read(z, jnp.full(len(z), grid[-1]), c)
+        return jnp.where(jnp.isfinite(z).all(-1), read(z, jnp.full(len(z), grid[-1]), c), -1)
 
 
 class Euler(FlowSampler):

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from langflow_jax.discrete import draws
 from langflow_jax.discrete.kernels import Kernel, Resampling, Span, posterior
+from langflow_jax.discrete.schedule import Times
 from langflow_jax.errors import require
 from langflow_jax.models.base import Batch, CorpusSample, LanguageModel, Tokens
 from langflow_jax.models.tokens import TokenModel
@@ -23,7 +24,6 @@ from langflow_jax.parallel.randomness import Keys
 from langflow_jax.sampling.base import Sampler, Watch, check_temperature
 
 Model = TypeVar("Model", bound=TokenModel)
-Times = Float[Array, " batch"]
 
 
 def position_keys(keys: Keys, length: int) -> Key[Array, "batch length"]:
@@ -128,7 +128,7 @@ class ChainSampler(TokenSampler[Model]):
     def __call__(
         self, model: Model, batch: Batch, steps: int, watch: Watch | None = None
     ) -> Tokens:
-        step = functools.partial(self.step, model)
+        step = functools.partial(self.step, model.remembering(batch.tokens))
         return reverse_chain(step, model.kernel, batch, self.times(steps), watch)
 
 

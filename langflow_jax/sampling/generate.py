@@ -21,11 +21,13 @@ from langflow_jax.options import refuse_idle
 from langflow_jax.parallel import randomness, sharding
 from langflow_jax.parallel.batching import Runner, check_seed
 from langflow_jax.sampling.base import Sampler
+from langflow_jax.sampling.prompts import Row
 
 if TYPE_CHECKING:
     from langflow_jax.spec import ModelSpec
 
-Row = Int[np.ndarray, " length"]
+NEUTRAL = ("temperature", "nucleus", "noise", "warmth")
+"""At 1 these change nothing, so every sampler takes them so, and one command serves them all."""
 
 
 class Sampling(NamedTuple):
@@ -58,10 +60,9 @@ def choose(
     limits.check_count("The number of steps", steps, limits.STEPS)
     length = longest if length is None else length
     limits.check_count("The length", length, limits.LENGTH)
-    if spec.objective.left_to_right:
-        longest = spec.network.learned_positions or length
+    spec.check_length(length)
     require(
-        length <= longest,
+        length <= longest or spec.objective.left_to_right,
         f"{name} cannot write rows longer than the {longest} tokens it was trained on.",
     )
     if not isinstance(sampler, Sampler):
@@ -85,23 +86,19 @@ def choose(
 
 
 def _with_options(sampler: Sampler, options: dict[str, Any], spec: ModelSpec) -> Sampler:
-    """Another sampler's option may stand at its neutral value, so that one command serves all."""
     own, typed = schema.fields(type(sampler)), {}
     for key, value in options.items():
-        owners = [x for x in spec.every_sampler() if key in schema.fields(type(x))]
-        owner = sampler if key in own else next(iter(owners), None)
-        kind = schema.fields(type(owner))[key] if owner else None
+        kind = own.get(key, float if key in NEUTRAL else None)
         if value is not None and schema.is_plain(kind):
             value = schema.convert(f"The option {key}", value, kind)
         if value is not None and key in own:
             typed[key] = value
-        elif value is not None and not (owner and value == getattr(owner, key)):
+        elif value is not None and not (key in NEUTRAL and value == 1):
             others = [x for x, y in spec.samplers().items() if key in schema.fields(type(y))]
+            hint = f" Use --sampler {' or '.join(others)}." if others else ""
             raise UserError(
                 f"{spec.objective.name}'s sampler {sampler.name} has no sampling option {key!r}; "
-                f"it has {', '.join(own)}."
-                + f" Use --sampler {' or '.join(others)}."
-                * bool(others)
+                f"it has {', '.join(own)}.{hint}"
             )
     return dataclasses.replace(sampler, **typed)
 
@@ -163,7 +160,8 @@ def _batches(
     )
     limits.check_count("The number of samples", count, limits.SAMPLES)
     row = np.full(sampling.length, -1, np.int32) if template is None else np.int32(template)
-    vocabulary, prompted = runner.spec.vocabulary, bool((row >= 0).any())
+    size, mask_id = runner.spec.vocabulary.size, runner.spec.abstract.mask_id
+    prompted = bool((row >= 0).any())
 
     def inputs(numbers: np.ndarray) -> tuple:
         rows = np.tile(row, (len(numbers), 1))
@@ -171,15 +169,15 @@ def _batches(
 
     function = functools.partial(sample_batch, runner.spec, sampling, record, check_seed(seed))
     steered = prompted or {"guide", "guidance"} & set(changed_options(sampling.sampler))
-    size = runner.rows_at_once(count, sampling.length, "steering" if steered else "sampling")
+    at_once = runner.rows_at_once(count, sampling.length, "steering" if steered else "sampling")
     with runner.bar(count, "sample") as bar:
-        for batch in runner.batches(function, inputs, range(count), size):
+        for batch in runner.batches(function, inputs, range(count), at_once):
             rows = batch[0][:, -1] if record else batch
             require(
-                ((rows >= 0) & (rows < vocabulary.size) & (rows != vocabulary.mask_id)).all()
+                ((rows >= 0) & (rows < size) & (rows != mask_id)).all()
                 and ((rows == row) | (row < 0)).all(),
-                f"The sampler {sampling.sampler.name} has left a mask, written an id outside the "
-                "vocabulary, or changed a given token. Its last step must settle every position.",
+                f"The sampler {sampling.sampler.name} has left a mask, reached a value that is not "
+                "finite, written an id outside the vocabulary, or changed a given token.",
             )
             bar.update(len(rows))
             yield batch

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, Key
 
+from langflow_jax.errors import require
 from langflow_jax.models.base import Batch, Positions, Tokens
 from langflow_jax.nn.weights import Weights
-from langflow_jax.objectives.base import Metrics, StepInfo
+from langflow_jax.objectives.base import Loss, Metrics, StepInfo
 from langflow_jax.objectives.hooks import AfterStep, Augments, BeforeStep
 from langflow_jax.parallel import randomness
 from langflow_jax.spec import ModelSpec
@@ -51,6 +52,12 @@ def step_loss(
     batch = Batch(tokens, mask, randomness.row_keys(own, numbers), given)
     if isinstance(objective, Augments):
         batch = objective.augment(batch)
+    spec.check_length(tokens.shape[1])
+    require(
+        batch.given is None or spec.abstract.reads_given,
+        f"{objective.name}'s samplers would not read given tokens as it would learn to. Set "
+        "method.context, where there is that key, or the model's `reads_given`.",
+    )
     scored = jnp.maximum(objective.scored(batch).sum(), 1)
     if labels is not None:
         dropped = randomness.uniform(randomness.fold(batch.keys, 2**31 - 1)) < NULL_CLASS_SHARE
@@ -60,8 +67,12 @@ def step_loss(
         params: Weights, batch: Batch, numbers: Array, labels: Array | None
     ) -> tuple[Array, Metrics]:
         info = StepInfo(step, shared, numbers, len(tokens))
-        total, metrics = objective.loss(spec.bind(params | buffers, labels), batch, info)
-        return jax.tree.map(lambda x: x / scored, (total, {"loss": total} | metrics))
+        loss = objective.loss(spec.bind(params | buffers, labels), batch, info)
+        require(
+            isinstance(loss, Loss) and not any(map(jnp.ndim, jax.tree.leaves(loss))),
+            f"{objective.name}'s loss must return Loss(total, metrics), of sums over its tokens.",
+        )
+        return jax.tree.map(lambda x: x / scored, (loss.total, {"loss": loss.total} | loss.metrics))
 
     def buffers_after(metrics: Metrics) -> Weights:
         if not isinstance(objective, AfterStep):

@@ -14,6 +14,8 @@ from langflow_jax.config import OptimizerConfig
 from langflow_jax.nn.weights import Role, Weights, roles
 from langflow_jax.spec import ModelSpec
 
+DECAYED = ("hidden", "matrix")
+
 
 def schedule(config: OptimizerConfig, step: Int[Array, ""]) -> Float[Array, ""]:
     """The share of the peak learning rate that update `step` takes. Steps count from 1."""
@@ -47,7 +49,7 @@ def clipped(spec: ModelSpec) -> dict[str, bool]:
 def make_optimizer(config: OptimizerConfig, spec: ModelSpec) -> optax.GradientTransformation:
     role_of = roles(spec.abstract)
     groups = {name: _group(config, role) for name, role in role_of.items()}
-    decayed = {name: role in ("hidden", "matrix") for name, role in role_of.items()}
+    decayed = {name: role in DECAYED for name, role in role_of.items()}
     # To Muon, an array of more than two axes is a stack of matrices.
     axes = functools.partial(jax.tree.map, lambda _: optax.contrib.MuonDimensionNumbers(-2, -1))
 
@@ -79,9 +81,9 @@ def describe(config: OptimizerConfig, spec: ModelSpec) -> str:
     for role in sorted(set(role_of.values())):
         own: Mapping = {name: shapes[name] for name in role_of if role_of[name] == role}
         group, names = _group(config, role), (re.sub(r"\.\d+\.", ".*.", name) for name in own)
-        decay = config.weight_decay * (role in ("hidden", "matrix"))
+        decay = config.weight_decay * (role in DECAYED)
         lines.append(
-            f"  {role}: {parameter_overview.count_parameters(own):,} parameters, "
+            f"  {role}: {parameter_overview.count_parameters(own):,.0f} parameters, "
             f"{'Muon' if group == 'matrices' else 'Adam'} at learning rate "
             f"{_rates(config)[group]:g}, weight decay {decay:g}: "
             + ", ".join(dict.fromkeys(name.removeprefix("backbone.") for name in names))

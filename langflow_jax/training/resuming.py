@@ -45,8 +45,8 @@ def settle(file: ConfigFile, overrides: Mapping[str, Any], workdir: Workdir) -> 
         log.warning("%s has no checkpoint, and starts again with this config.", workdir.path)
         record = None
     if record:
-        config, given = _continued(record, file, overrides)
-        config = _with_decay_steps(config, None if bound else config_of(record))
+        config, given = _continued(record, file, overrides, bound)
+        config = _with_decay_steps(config)
         if bound:
             with distributed.together():
                 workdir.check_settings(config_of(record), config)
@@ -71,11 +71,9 @@ def data_keys(given: list[str]) -> list[str]:
     return [key.removeprefix("data.") for key in given if key.startswith("data.")]
 
 
-def _with_decay_steps(config: Config, abandoned: Config | None = None) -> Config:
-    """Fixes the decay's end, unless the user has. A start that left no checkpoint fixed nothing."""
-    end = config.optimizer.decay_steps
-    stale = abandoned and end == abandoned.optimizer.decay_steps == abandoned.train.steps
-    if config.optimizer.decay == "none" or (end and not stale):
+def _with_decay_steps(config: Config) -> Config:
+    """Fixes the decay's end, unless the user has."""
+    if config.optimizer.decay == "none" or config.optimizer.decay_steps:
         return config
     return override(config.to_dict(), {"optimizer.decay_steps": config.train.steps})
 
@@ -89,7 +87,7 @@ def _other_config(record: dict[str, Any], file: ConfigFile) -> str:
 
 
 def _continued(
-    record: dict[str, Any], file: ConfigFile, overrides: Mapping[str, Any]
+    record: dict[str, Any], file: ConfigFile, overrides: Mapping[str, Any], bound: bool
 ) -> tuple[Config, list[str]]:
     """The run's config with the user's changes, and the overrides that are among those."""
     run, earlier = config_of(record), record.get("source", {})
@@ -105,6 +103,10 @@ def _continued(
             for key in paths
             if not storage.as_path(old[key]).exists()
         }
+    # The decay's end is open again after a run without decay, or a start that left no checkpoint.
+    abandoned = not bound and run.optimizer.decay_steps == run.train.steps
+    if run.optimizer.decay == "none" or abandoned:
+        edited["optimizer.decay_steps"] = file.stated.get("optimizer.decay_steps", 0)
     config = override(run.to_dict(), moved | edited | dict(overrides))
     new, named = schema.flatten(config.to_dict()), schema.flatten(file.values)
     if kept := [key for key in new if key not in overrides and new[key] != named[key]]:

@@ -143,14 +143,16 @@ def _claim(workdir: Workdir, lock: Lock, start: int) -> None:
         raise in_use(workdir.path)
 
 
-def batches_from(config: Config, corpus: Corpus, mesh: Mesh, start: int) -> Generator:
+def batches_from(
+    config: Config, corpus: Corpus, mesh: Mesh, start: int, dealt: bool = True
+) -> Generator:
     return train_batches(
         corpus.train,
         seed=config.seed,
         batch_size=config.train.batch_size,
         start=start,
         sharding=NamedSharding(mesh, sharding.ROWS),
-        order=sharding.dealt(config.train.batch_size, mesh.size),
+        order=sharding.dealt(config.train.batch_size, mesh.size) if dealt else None,
     )
 
 

@@ -69,6 +69,8 @@ def test_learned_positions_limit_the_length():
     model = random_model("ar", network=dataclasses.replace(DEEP, learned_positions=8))
     with pytest.raises(UserError, match="longer than the 8"):
         model.sample(length=9)
+    with pytest.raises(UserError, match="longer than the 8"):
+        model.score(ROWS)
 
 
 @pytest.mark.parametrize("name", ["langflow", "langflow_plus", "plaid", "diffusion_lm"])

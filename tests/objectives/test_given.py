@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support import batch_of, every_objective, full, module, random_model
 
+from langflow_jax.errors import UserError
 from langflow_jax.nn.transformer import Transformer
 from langflow_jax.objectives.base import Scoring, StepInfo
 
@@ -37,6 +38,12 @@ def test_given_positions_reach_the_network_clean_and_cost_nothing(name, monkeypa
     assert_array_equal(results[0][1] == 0, GIVEN.all(1))
     assert np.isfinite(results[0][0]) and results[0][0] > 0
     assert both(batch_of(ROWS)._replace(given=GIVEN | True))[0] == 0
+
+
+def test_a_flow_that_would_sample_by_guidance_is_not_trained_on_given_tokens():
+    model = random_model("plaid")
+    with pytest.raises(UserError, match="reads_given"):
+        model.loss(*model.variables(), 1, ROWS, given=GIVEN)
 
 
 def test_with_one_position_left_a_masked_bound_is_its_exact_conditional():

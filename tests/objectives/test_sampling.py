@@ -1,5 +1,7 @@
 """Solvers, given tokens, guidance and editing, on the reference model of a Markov chain."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from support import CHAIN, random_model, reference, tokens_of
 import langflow_jax
 from langflow_jax.config import OptimizerConfig
 from langflow_jax.errors import UserError
+from langflow_jax.models.base import Vocabulary
 from langflow_jax.parallel import randomness
 from langflow_jax.parallel.sharding import MeshConfig, make_mesh
 from langflow_jax.training.state import initial_state
@@ -138,6 +141,13 @@ def test_left_to_right_models_continue_a_prompt_to_any_length(name):
 def test_a_bad_request_names_its_cause(model, options, cause):
     with pytest.raises(UserError, match=cause):
         model.sample(**options)
+
+
+def test_a_uniform_state_model_may_draw_the_tokenizers_mask_token():
+    checkpoint = random_model("duo").checkpoint
+    spec = dataclasses.replace(checkpoint.spec, vocabulary=Vocabulary(5, 6, mask_id=2))
+    model = langflow_jax.Model(dataclasses.replace(checkpoint, spec=spec))
+    assert (tokens_of(model.sample(32, steps=1)) == 2).any()
 
 
 def test_only_a_flow_can_be_edited():

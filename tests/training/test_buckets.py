@@ -109,3 +109,12 @@ def test_only_committed_checkpoints_count_and_the_rest_are_swept():
     assert checkpointing.saved_steps(folder) == [2]
     checkpointing.Saver(folder, keep=1).close()
     assert [path.name for path in folder.iterdir()] == ["2"]
+
+
+def test_an_old_checkpoint_stops_counting_before_orbax_deletes_it():
+    folder = RUN / "checkpoints"
+    for step in (2, 4, 6):
+        (folder / str(step) / checkpointing.COMMITTED).write_text("")
+    (saver := checkpointing.Saver(folder, keep=1)).kept.add(2)
+    saver._uncommit()
+    assert checkpointing.saved_steps(folder) == [2, 6]

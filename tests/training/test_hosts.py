@@ -11,29 +11,52 @@ from training import on_two_hosts, runs
 from langflow_jax.io.workdir import Workdir
 
 
-@pytest.mark.slow
-def test_two_hosts_act_as_one(data, reference, finished, tmp_path):
-    """One process trains to step 2, two go on to step 6, and one takes over again."""
-    run = finished
-    for step in ("4", "6"):
-        shutil.rmtree(run / "checkpoints" / step)
+def on_both(*commands):
+    """Runs one command line on each of two hosts, and returns what came of them."""
     address = f"127.0.0.1:{runs.free_port()}"
     hosts = [
         subprocess.Popen(
-            [sys.executable, on_two_hosts.__file__, tmp_path, data],
+            [sys.executable, *command],
             env=runs.environment(2) | {"LANGFLOW_JAX_CLUSTER": f"{address},{index},2"},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
         )
-        for index in range(2)
+        for index, command in enumerate(commands)
     ]
     try:
         outputs = [host.communicate(timeout=300) for host in hosts]
     finally:
         for host in hosts:
             host.kill()
-    assert [host.returncode for host in hosts] == [2, 2], outputs
+    return [host.returncode for host in hosts], outputs
+
+
+@pytest.mark.slow
+def test_plugins_work_on_two_hosts_that_have_the_same(data, tmp_path):
+    files = [runs.ROOT / "examples" / f"{name}.py" for name in ("objective", "block", "sampler")]
+    named = [f"--plugin={file}" for file in files]
+    chosen = runs.arguments(tmp_path, data, objective="reweighted", model__block="squared_relu")
+    train = ["-m", "langflow_jax", *chosen, *named]
+    statuses, outputs = on_both(train, train[:-1])
+    assert statuses == [2, 2] and "different plugins" in outputs[0][1], outputs
+    assert on_both(train, train)[0] == [0, 0]
+
+    sample = ["-m", "langflow_jax", "sample", f"--checkpoint={tmp_path}", *named, "--steps=4"]
+    sample += ["--sampler=remasking", "--remask=0.2"]
+    statuses, outputs = on_both(sample, sample)
+    alone = subprocess.check_output([sys.executable, *sample], env=runs.environment(), text=True)
+    assert (statuses, outputs[0][0]) == ([0, 0], alone), outputs
+
+
+@pytest.mark.slow
+def test_two_hosts_act_as_one(data, reference, finished, tmp_path):
+    """One process trains to step 2, two go on to step 6, and one takes over again."""
+    run = finished
+    for step in ("4", "6"):
+        shutil.rmtree(run / "checkpoints" / step)
+    statuses, outputs = on_both(*[[on_two_hosts.__file__, tmp_path, data]] * 2)
+    assert statuses == [2, 2], outputs
     assert not any("Traceback" in errors for _, errors in outputs), outputs
     first, second = (json.loads(output) for output, _ in outputs)
 

@@ -12,10 +12,12 @@ from numpy.testing import assert_allclose
 from support import SMALL, random_model
 from training import runs
 
-from langflow_jax.config import OptimizerConfig
+from langflow_jax.config import OptimizerConfig, read_spec
 from langflow_jax.errors import UserError
+from langflow_jax.io.workdir import Workdir
 from langflow_jax.nn.block import Block
 from langflow_jax.nn.weights import roles
+from langflow_jax.training import resuming
 from langflow_jax.training.optimizer import make_optimizer, schedule
 
 STEPS = np.arange(1, 121)
@@ -76,6 +78,15 @@ def test_a_blocks_matrices_are_hidden_whatever_their_names():
 
 def rates(workdir):
     return [record["learning_rate"] / 3e-3 for record in runs.records(workdir)]
+
+
+@pytest.mark.parametrize(("given", "end"), [({}, 100), ({"optimizer.decay_steps": 6}, 6)])
+def test_a_start_without_a_checkpoint_does_not_fix_the_decays_end(tmp_path, given, end):
+    data, run = runs.write_rows(tmp_path / "rows.npy"), tmp_path / "run"
+    with pytest.raises(ZeroDivisionError):
+        runs.train(run, data, after=lambda step: 1 / 0, optimizer__decay="linear")
+    settled = resuming.settle(*read_spec("text8", {"train.steps": 100} | given), Workdir(run))
+    assert settled.config.optimizer.decay_steps == end
 
 
 def test_the_decay_spans_the_first_length_and_may_move_only_before_it_begins(tmp_path):
