@@ -164,8 +164,8 @@ def test_a_chain_sampler_self_conditions_on_its_last_prediction():
                 + 0 * model.predict(x, t).argmax()
             )
 
-    model = random_model("mdlm", spread=1.0, self_conditioning=0.5)
-    network, x, t = module(model), jnp.array([[1, 2, 5, 5, 5, 5]]), jnp.ones(1)
+    model = random_model("mdlm", 50, spread=0.5, self_conditioning=0.5)
+    network, x, t = module(model), jnp.array([[1, 2, 50, 50, 50, 50]]), jnp.ones(1)
     cold = network.predict(x, t)
     twice = network.summary(network.predict(x, t, self_cond=network.summary(cold, x)), x)
     expected = network.predict(x, t, self_cond=twice).argmax()[0, 2:].tolist()

@@ -144,7 +144,7 @@ def restore(folder: epath.Path, step: int, like: Parts, tokens: int) -> tuple[Pa
 
 
 def _barrier(*, key: str, timeout_ms: int) -> None:
-    """Orbax's own, but not for a thread whose write has failed, which would wait and tell no one."""
+    """Orbax's own, but not for a thread whose write has failed: it would wait, and not tell."""
     if sys.exception() is None or threading.current_thread() is threading.main_thread():
         ocp.multihost.get_barrier_sync_fn()(key=key, timeout_ms=timeout_ms)
 

@@ -54,6 +54,6 @@ def check(spec: ModelSpec, padded: bool) -> None:
         require(
             not difference > 1e-3,
             f"The block {network.block} {fault}, so {spec.objective.name}'s results would be "
-            "wrong. Mix positions only as context.mask allows. Left to right, that means by attention "
-            "with context.cache, and not by a convolution or a recurrence.",
+            "wrong. Mix positions only as context.mask allows. Left to right, that means by "
+            "attention with context.cache, and not by a convolution or a recurrence.",
         )

@@ -59,6 +59,20 @@ def test_map_has_a_gradient_whether_or_not_it_skips(case):
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-4), ours, expected)
 
 
+def test_many_derivatives_at_once_are_those_taken_one_by_one():
+    """JAX 0.10.2 gets this wrong on a CPU, where it fuses a product with a sum."""
+    rng = np.random.default_rng(0)
+    logits, table, tangents = (
+        np.float32(rng.normal(size=x)) for x in [(64, 32, 3), (3, 16), (16, 64, 32, 3)]
+    )
+
+    def derivative(logits, tangent):
+        return jax.jvp(lambda x: expectation(x.reshape(-1, 3), table), (logits,), (tangent,))[1]
+
+    together = jax.jit(jax.vmap(derivative, (None, 0)))(logits, tangents)
+    assert_allclose(together, [derivative(logits, tangent) for tangent in tangents], atol=1e-4)
+
+
 def test_expectation_of_a_certain_token_is_exact_in_bfloat16():
     table = jnp.asarray(np.random.default_rng(0).normal(size=(50, 8)), jnp.bfloat16)
     assert (

@@ -206,7 +206,7 @@ def test_bd3lm_with_a_short_last_block():
     assert_frequencies(model.sample(8192), first * exact)
 
 
-@pytest.mark.parametrize("timed", [False, True])
+@pytest.mark.parametrize("timed", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_cached_and_uncached_sampling_agree(timed):
     model = random_model("mdlm", length=12, time_conditioning=timed)
     cached = model.sample(16, steps=20, sampler="ancestral")

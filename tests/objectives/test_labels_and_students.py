@@ -58,7 +58,7 @@ def test_guidance_strengthens_the_class(name, labelled, tmp_path):
         model.sample(label="sea")
 
 
-@pytest.mark.parametrize("name", ["bd3lm", "duo"])
+@pytest.mark.parametrize("name", ["bd3lm", pytest.param("duo", marks=pytest.mark.slow)])
 def test_a_run_starts_from_a_published_checkpoint(name, tmp_path):
     np.save(tmp_path / "rows.npy", np.random.default_rng(0).integers(10, size=(600, 8)))
     settings = QUIET | {"data.path": f"{tmp_path}/rows.npy"}

@@ -101,8 +101,10 @@ def test_published_sampler(denoiser):
     ("name", "options", "kind"),
     [
         ("ode_full", {}, "bound"),
-        ("ode_cold", {"self_conditioning": False}, "bound"),
-        ("ode_detached", {"estimator": "ode_detached"}, "not_a_bound"),
+        pytest.param("ode_cold", {"self_conditioning": False}, "bound", marks=pytest.mark.slow),
+        pytest.param(
+            "ode_detached", {"estimator": "ode_detached"}, "not_a_bound", marks=pytest.mark.slow
+        ),
         ("sde", {"estimator": "sde"}, "bound"),
     ],
 )

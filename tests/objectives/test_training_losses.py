@@ -77,6 +77,7 @@ def test_the_training_loss_estimates_the_bound(name, settings):
     assert float(loss) / len(rows) == pytest.approx(float(sum(terms.values()).mean()), rel=0.04)
 
 
+@pytest.mark.slow
 def test_bfloat16_keeps_a_bound_that_starts_at_very_low_noise():
     """Uniform time starts at γ = −23, where an error in ẑ is weighed by 10¹⁰."""
     networks = [
@@ -115,6 +116,7 @@ def test_plaids_schedule_shape_descends_the_mean_square_of_its_diffusion_term():
     assert float(above - below) / 0.2 == pytest.approx(float(jnp.linalg.norm(gradient)), rel=0.03)
 
 
+@pytest.mark.slow
 def test_the_curriculum_ends_at_its_step():
     model = random_model("duo", curriculum_steps=10, gamma_low=-3.0, gamma_high=2.0)
     weights = model.checkpoint.weights
@@ -124,6 +126,7 @@ def test_the_curriculum_ends_at_its_step():
     assert soft != hard
 
 
+@pytest.mark.slow
 def test_the_window_search_finds_the_least_variance():
     """With uniform predictions a block's loss is count/t, which varies least where t is large."""
     model = random_model("bd3lm", length=33, spread=0)
