@@ -12,7 +12,9 @@ def matmul(a: Float[Array, "... k"], b: Float[Array, "k n"]) -> Float[Array, "..
     """The product in b's precision, accumulated and returned in at least float32."""
     if b.dtype == jnp.bfloat16:
         # The preset holds for the derivatives too, whose float32 operand would mean TF32.
-        preset = jax.lax.DotAlgorithmPreset.BF16_BF16_F32
+        # On a CPU, JAX 0.10 lacks it for a product with one row.
+        lacking = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11)
+        preset = None if lacking else jax.lax.DotAlgorithmPreset.BF16_BF16_F32
         return jnp.matmul(a.astype(b.dtype), b, precision=preset, preferred_element_type="float32")
     return (_on_cpu if jax.default_backend() == "cpu" else _exact)(a.astype(b.dtype), b)
 

@@ -74,7 +74,7 @@ class Estimator(NamedTuple):
     steps: int = 1
     """The default number of solver intervals, or of draws for each row."""
     discretised: bool = False
-    """Whether `steps` are a solver's, so that too few of them bias the figure."""
+    """Whether `steps` are a solver's, so that too few of them bias the result."""
 
 
 class Objective(abc.ABC, Generic[Model]):

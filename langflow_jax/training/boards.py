@@ -85,7 +85,7 @@ class WeightsAndBiases:
         self.run.config.update(config.to_dict(), allow_val_change=True)
 
     def write(self, record: Record) -> None:
-        # W&B cannot forget steps. Those that recur after a resume have the same figures anyway.
+        # W&B cannot forget steps. Those that recur after a resume have the same metrics anyway.
         if record["step"] >= self.run.step:
             samples = {f"samples/{i}": text for i, text in enumerate(record.get("samples", ()))}
             self.run.log(_scalars(record) | samples, step=record["step"], commit=True)

@@ -1,4 +1,4 @@
-"""The trainer's look at held-out rows: a likelihood figure, baselines, curves and samples."""
+"""The trainer's look at held-out rows: a likelihood, baselines, curves and samples."""
 
 import dataclasses
 import functools
@@ -97,8 +97,8 @@ class Monitor:
         tokens, mask = self._rows.read(np.arange(len(self._rows)))
         batch = Batch(tokens, mask, None)  # type: ignore[arg-type]  # `scored` draws nothing
         scored = np.asarray(self.spec.objective.scored(batch))
-        figures = baselines.ngram_nll(self.training_sample, tokens, scored, self.corpus.vocab_size)
-        return {f"heldout/{name}": value for name, value in figures.items()}
+        metrics = baselines.ngram_nll(self.training_sample, tokens, scored, self.corpus.vocab_size)
+        return {f"heldout/{name}": value for name, value in metrics.items()}
 
     def _run_hook(self, hook: Callable, state: TrainState) -> dict[str, jax.Array]:
         """`calibration` or `profile` on one batch's worth of held-out rows."""
@@ -123,15 +123,15 @@ class Monitor:
         return {name: float(value) for name, value in scalars.items()}
 
     def evaluate(self, state: TrainState) -> Record:
-        """Figures and samples, for the step's record."""
+        """Metrics and samples, for the step's record."""
         config, objective = self.config.eval, self.spec.objective
         runner = Runner(self.spec, state.ema_weights, self.mesh, progress=False)
         record: Record = {}
         if config.tokens and objective.estimators:
             how: Record = {"estimator": self.spec.monitor(), "steps": config.draws, "checks": False}
-            figure = likelihood.estimate(runner, self._rows, self.corpus.tokenizer, **how)
+            result = likelihood.estimate(runner, self._rows, self.corpus.tokenizer, **how)
             for name in ("nll", "stderr", "kind", "estimator", "tokens", "unknown_tokens"):
-                record[f"heldout/{name}"] = getattr(figure, name)
+                record[f"heldout/{name}"] = getattr(result, name)
             record |= {} if self.overlap is None else {"heldout/overlap": self.overlap}
             record |= self._baselines
             if isinstance(objective, Profiles):
