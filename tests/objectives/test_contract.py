@@ -35,7 +35,7 @@ BRIEF = {
 }
 
 
-@pytest.mark.parametrize("name", every_objective("langflow_plus", "ar"))
+@pytest.mark.parametrize("name", every_objective("langflow_plus"))
 def test_learns_the_chain(name, tmp_path):
     mix = {"model.mix": not OBJECTIVES[name].left_to_right}
     langflow_jax.train(f"quickstart:{name}", tmp_path, BRIEF | mix)

@@ -147,7 +147,12 @@ def assert_frequencies(samples, exact):
     assert stats.chisquare(counts, exact / exact.sum() * counts.sum()).pvalue > 1e-4
 
 
-@pytest.mark.parametrize("case", CASES)
+SLOW = ("mdlm timed", "d3pm_uniform", "d3pm_ordinal")
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in CASES]
+)
 def test_bound_and_sampler(case):
     distribution, settings = CASES[case]
     model = random_model(case.split()[0], SIZE, 2, spread=0.15, **settings)

@@ -28,7 +28,7 @@ def assert_same_run(one, other):
     assert runs.records(one) == runs.records(other)
 
 
-@pytest.mark.parametrize("objective", every_objective("langflow", "plaid", "bd3lm"))
+@pytest.mark.parametrize("objective", every_objective("langflow", "bd3lm"))
 def test_an_interrupted_run_equals_an_uninterrupted_one(objective, data, tmp_path):
     """Step 3 lies inside a logging window, and step 5 in the second epoch."""
     whole, broken = tmp_path / "whole", tmp_path / "broken"

@@ -97,9 +97,9 @@ BLOCKS = np.arange(LENGTH)[:, None] // 32 >= np.arange(LENGTH) // 32
 @pytest.mark.parametrize(
     "mask",
     [
-        AttentionMask(),
+        pytest.param(AttentionMask(), marks=pytest.mark.slow),
         AttentionMask(causal=True),
-        AttentionMask(keys=REAL),
+        pytest.param(AttentionMask(keys=REAL), marks=pytest.mark.slow),
         AttentionMask(pattern=BLOCKS, keys=REAL),
     ],
     ids=["full", "causal", "padded", "patterned and padded"],
