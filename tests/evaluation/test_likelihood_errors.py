@@ -28,6 +28,7 @@ def test_stderr_of_unequal_rows_agrees_with_the_bootstrap():
     assert ratio_stderr(totals, counts) == pytest.approx(spread, rel=0.05)
 
 
+@pytest.mark.slow
 def test_stated_errors_match_the_observed_spread(model):
     # A spread over 40 trials is itself uncertain by 11%, and the limits are three times that.
     ratios = studies.calibration(model, 40, 16, steps=4)

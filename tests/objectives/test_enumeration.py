@@ -195,6 +195,7 @@ def test_ar_is_normalised_and_samples_from_its_likelihood():
     assert_frequencies(model.sample(8192), first * np.exp(-figure.row_nats))
 
 
+@pytest.mark.slow
 def test_bd3lm_with_a_short_last_block():
     """Position 0 is given, so the first block of three has two orders and the last block one."""
     model = random_model("bd3lm", SIZE, 4, spread=0.15, block_size=3)

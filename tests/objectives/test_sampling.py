@@ -27,6 +27,7 @@ def model():
 
 
 @pytest.mark.parametrize("calls", [8, 16])
+@pytest.mark.slow
 def test_the_default_sampler_needs_half_the_published_calls(model, calls):
     ours = transition_divergence(tokens_of(model.sample(2048, steps=calls)))
     published = transition_divergence(

@@ -67,6 +67,7 @@ def test_context_is_shown_in_its_share_of_rows():
     ("name", "settings"),
     [("plaid", {"self_conditioning": 0.0}), ("mdlm", {}), ("duo", {}), ("bd3lm", {})],
 )
+@pytest.mark.slow
 def test_the_training_loss_estimates_the_bound(name, settings):
     """The two are drawn in different ways, so each checks the other."""
     model, rows = random_model(name, spread=0.1, **settings), np.tile(ROWS, (2048, 1))

@@ -39,6 +39,7 @@ def test_the_search_finds_the_fewest_parts_that_fit():
         assert fixed > free / 4 or working.call_count <= 3
 
 
+@pytest.mark.slow
 def test_a_batch_too_large_is_split_even_if_the_estimate_is_wrong(
     data, reference, tmp_path, caplog, monkeypatch
 ):

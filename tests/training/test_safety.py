@@ -101,6 +101,7 @@ def test_a_run_finds_its_data_from_another_folder(tmp_path, monkeypatch):
         assert api.train("text8", ".", {"train.steps": 3})["step"] == 3
 
 
+@pytest.mark.slow
 def test_a_grown_corpus_is_read_with_the_starting_weights_tokenizer(tmp_path):
     text = "".join(f"line {i}\n" for i in range(400))
     keys = {"data__tokenizer": "chars", "train__steps": 1}
@@ -160,6 +161,7 @@ def test_of_a_users_file_only_what_was_edited_counts(data, finished, tmp_path):
         keep_after("config.model.width = 768")
 
 
+@pytest.mark.slow
 def test_evaluation_never_changes_training(data, tmp_path):
     for name, every in (("often", 1), ("never", 0)):
         runs.train(tmp_path / name, data, "bd3lm", train__steps=3, method__search_every=2)
