@@ -157,7 +157,7 @@ def test_bound_and_sampler(case):
     distribution, settings = CASES[case]
     model = random_model(case.split()[0], SIZE, 2, spread=0.15, **settings)
     # A random score is far from any distribution's, so SEDD's uniform bound has its own test.
-    slack = np.inf if case == "sedd_uniform" else 1
+    slack = 40 if case == "sedd_uniform" else 1
     assert_bounds(model, pairs(SIZE), distribution(model, 1000), slack)
     assert_frequencies(model.sample(8192, steps=4), distribution(model, 4))
 
