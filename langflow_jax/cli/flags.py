@@ -110,9 +110,9 @@ def list_samplers() -> str:
     users = collections.defaultdict(list)
     for objective, sampler in every_sampler():
         users[type(sampler)].append(objective or f"any {sampler.model_type.__name__}")
-    rows = []
+    rows, owners = [], _sampler_options()
     for cls, objectives in users.items():
-        flags = (f"--{x}" for x, y in _sampler_options().items() if cls in y)
+        flags = (f"--{x}" for x, y in owners.items() if cls in y)
         own = ", ".join(x.replace("_", "-") for x in flags if x not in ("--label", "--guidance"))
         rows.append((cls.name, f"For {', '.join(objectives)}. {_summary(cls)} {own}"))
     return _table("samplers, for --sampler", rows)
