@@ -5,6 +5,7 @@ gets both cases wrong. A host that outlives a dead peer may see an ordinary exce
 1. And when one host exits for a user's mistake, JAX aborts the others, with 134.
 """
 
+import atexit
 import contextlib
 import json
 import os
@@ -81,25 +82,36 @@ def exit_soon(status: int, error: BaseException) -> None:
 
 
 def listen() -> None:
-    """Makes this host leave when any, itself included, announces a failure."""
+    """Makes this host leave when any, itself included, announces a failure.
+
+    Hosts disconnect together first, since the exit of the one that runs the coordination service
+    would abort the others. The threads start now: Python may start none once it is exiting.
+    """
+    one_at_a_time, disconnected = threading.Lock(), threading.Event()
+
+    def disconnect() -> None:
+        with one_at_a_time, contextlib.suppress(*_GONE):  # JAX aborts on two calls at once
+            jax.distributed.shutdown()
+        disconnected.set()
 
     def poll() -> None:
-        while True:
-            time.sleep(LISTEN_SECONDS)
-            if not distributed.service():
-                return
-            try:
+        while not disconnected.wait(LISTEN_SECONDS):
+            with contextlib.suppress(*_GONE):  # none has, or the job is over
                 status, message = json.loads(distributed.service().key_value_try_get(_VERDICT))
-            except _GONE:  # none has, or the job is over
-                continue
-            # The exit of the host that runs the service would abort any that is still connected.
-            leaving.set()
-            threading.Timer(5 * LISTEN_SECONDS, _exit, [status, message]).start()
-            with contextlib.suppress(*_GONE):
-                jax.distributed.shutdown()
-            _exit(status, message)
+                leaving.set()
+                disconnected.wait(6 * LISTEN_SECONDS)
+                _exit(status, message)
 
-    threading.Thread(target=poll, daemon=True).start()
+    def follow() -> None:
+        leaving.wait()
+        time.sleep(2 * LISTEN_SECONDS)  # so that the others hear too
+        disconnect()
+
+    poller = threading.Thread(target=poll, daemon=True)
+    poller.start()
+    threading.Thread(target=follow, daemon=True).start()
+    atexit.register(poller.join)
+    atexit.register(disconnect)  # Handlers run last to first, so JAX's own finds nothing to do.
 
 
 def _exit(status: int, message: str) -> NoReturn:

@@ -50,6 +50,10 @@ def one_host_errs():
     distributed.gather(None)
 
 
+def one_host_errs_after_the_other_is_done():
+    require(distributed.number() != int(os.environ["CULPRIT"]), "This disk is full.")
+
+
 def both_err_and_cannot_leave():
     """As after a failed save, for which orbax leaves a thread waiting."""
     threading.Thread(target=time.sleep, args=[600]).start()

@@ -72,6 +72,13 @@ def test_a_mistake_on_one_host_gives_every_host_its_status(hosts, culprit):
 
 
 @pytest.mark.slow
+def test_a_mistake_after_the_other_host_is_done_causes_no_restart(hosts):
+    scene = [SCENES, "one_host_errs_after_the_other_is_done"]
+    statuses, _, errors = ends(hosts(scene, *[{"CULPRIT": "0", "HEARTBEAT": "100"}] * 2))
+    assert statuses == [2, 0], errors
+
+
+@pytest.mark.slow
 def test_hosts_that_have_all_failed_do_not_wait_for_a_dead_peer(hosts):
     statuses, _, errors = ends(
         hosts([SCENES, "both_err_and_cannot_leave"], *[{"HEARTBEAT": "500"}] * 2)
