@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import inspect
 import math
 import typing
@@ -30,6 +31,7 @@ def is_plain(annotation: Any) -> bool:
     return typing.get_origin(annotation) is Literal or annotation in (*_KINDS, *optional)
 
 
+@functools.cache
 def fields(cls: Any) -> dict[str, Any]:
     """The types of a dataclass's settings, which are those of its fields that its repr shows."""
     annotated, hints = set(inspect.get_annotations(cls)) - {"name"}, typing.get_type_hints(cls)

@@ -14,14 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from langflow_jax.discrete.blocks import Blockwise
 from langflow_jax.discrete.draws import from_weights
-from langflow_jax.discrete.kernels import (
-    Ids,
-    Resampling,
-    Time,
-    Vectors,
-    one_hot,
-    relative_entropy,
-)
+from langflow_jax.discrete.kernels import Ids, Resampling, Time, Vectors, one_hot, relative_entropy
 from langflow_jax.nn.products import matmul
 from langflow_jax.nn.vocabulary import walk
 from langflow_jax.parallel import randomness

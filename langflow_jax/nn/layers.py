@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from langflow_jax.nn.products import matmul
+from langflow_jax.nn.products import add_bias, matmul
 from langflow_jax.parallel.sharding import by_rows
 
 if TYPE_CHECKING:
@@ -22,8 +22,10 @@ Condition = Float[Array, "batch ... condition"] | None
 TIME_FEATURES = 256
 
 
-def _full_precision(x: Array, kernel: Array, *axes: tuple, **options: None) -> Array:
-    return matmul(x, kernel)
+class _FullPrecision(nnx.Linear):
+    def __call__(self, inputs: Array, out_sharding: None = None) -> Array:
+        x = matmul(inputs, self.kernel[...].astype(jnp.result_type(inputs, self.kernel[...])))
+        return x if self.bias is None else add_bias(x, self.bias[...].astype(x.dtype))
 
 
 def linear(
@@ -38,13 +40,12 @@ def linear(
     """A layer that starts uniform on ±1/√inputs, or at zero, and computes in `dtype`."""
     init = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
     reduced = dtype == jnp.bfloat16
-    return nnx.Linear(
+    return (nnx.Linear if reduced else _FullPrecision)(
         inputs,
         outputs,
         use_bias=bias,
         kernel_init=nnx.initializers.zeros if zero else init,
         dtype=dtype if reduced else None,
-        dot_general=jax.lax.dot_general if reduced else _full_precision,
         rngs=rngs,
     )
 

@@ -20,14 +20,7 @@ from langflow_jax.nn.layers import Stream
 from langflow_jax.nn.transformer import TransformerConfig
 from langflow_jax.nn.vocabulary import Logits
 from langflow_jax.nn.weights import Buffer
-from langflow_jax.objectives.base import (
-    DiscreteDiffusion,
-    Loss,
-    Metrics,
-    Scoring,
-    StepInfo,
-    Terms,
-)
+from langflow_jax.objectives.base import DiscreteDiffusion, Loss, Metrics, Scoring, StepInfo, Terms
 from langflow_jax.objectives.mdlm import weighted_cross_entropy
 from langflow_jax.options import Idle, idle_if
 from langflow_jax.parallel import randomness

@@ -23,13 +23,7 @@ from langflow_jax.models.tokens import TokenModel, absorbing, per_token
 from langflow_jax.nn.transformer import TransformerConfig
 from langflow_jax.nn.vocabulary import Logits, cross_entropy, walk
 from langflow_jax.nn.weights import Inherited
-from langflow_jax.objectives.base import (
-    DiscreteDiffusion,
-    Loss,
-    Scoring,
-    StepInfo,
-    Terms,
-)
+from langflow_jax.objectives.base import DiscreteDiffusion, Loss, Scoring, StepInfo, Terms
 from langflow_jax.parallel import randomness
 from langflow_jax.parallel.randomness import Keys
 from langflow_jax.sampling.base import Sampler, Watch

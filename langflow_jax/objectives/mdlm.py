@@ -17,13 +17,7 @@ from langflow_jax.nn.attention import EVERYTHING, AttentionMask
 from langflow_jax.nn.layers import Stream, Time, linear
 from langflow_jax.nn.transformer import TransformerConfig
 from langflow_jax.nn.vocabulary import Logits, cross_entropy
-from langflow_jax.objectives.base import (
-    DiscreteDiffusion,
-    Loss,
-    Scoring,
-    StepInfo,
-    Terms,
-)
+from langflow_jax.objectives.base import DiscreteDiffusion, Loss, Scoring, StepInfo, Terms
 from langflow_jax.parallel import randomness
 from langflow_jax.parallel.randomness import Keys
 from langflow_jax.sampling.base import Sampler, Watch

@@ -35,6 +35,10 @@ class ScoreModel(TokenModel):
         """dσ/dt."""
         return schedule.rate(t)
 
+    def token_loss(self, raw: Array, x0: Array, xt: Array, t: Times) -> Array:
+        """A masked token's loss: σ′·r is 1/t on this schedule."""
+        return scores.absorbing_entropy(raw, x0) / t
+
 
 class GeometricModel(ScoreModel):
     """σ rises geometrically from 10⁻⁴ to 20."""
@@ -95,33 +99,32 @@ class EulerLeaps(Analytic):
         return jnp.where((s < 0)[..., None], super().leap(model, log_s, xt, t, s), euler)
 
 
-def absorbing_loss(raw: Array, x0: Array, t: Times) -> Array:
-    """A masked token's loss: σ′·r is 1/t on this schedule."""
-    return scores.absorbing_entropy(raw, x0) / t
-
-
-@dataclasses.dataclass(frozen=True)
-class SEDDAbsorb(DiscreteDiffusion[ScoreModel]):
-    """Score entropy diffusion in which tokens are masked, on MDLM's schedule."""
-
-    name = "sedd_absorb"
+class SEDD(DiscreteDiffusion[ScoreModel]):
+    """The score entropy, at each position that the graph can have changed."""
 
     @property
     def samplers(self) -> Sequence[Sampler]:
         return Analytic(), EulerLeaps()
-
-    def build(
-        self, network: TransformerConfig, vocabulary: Vocabulary, rngs: nnx.Rngs
-    ) -> ScoreModel:
-        return ScoreModel(network, absorbing(vocabulary), rngs)
 
     def loss(self, model: ScoreModel, batch: Batch, step: StepInfo) -> Loss:
         time_keys, noise_keys, dropout = randomness.split(batch.keys, 3)
         t = schedule.training_time(step.uniform(time_keys))
         xt = model.corrupt(batch, t, noise_keys)
         raw = model.predict(xt, t, batch.attention_mask, dropout)
-        masked = batch.scored & (xt == model.kernel.mask_id)
-        return Loss(raw.loss(absorbing_loss, batch.tokens, per_token(t, xt), where=masked)[0])
+        where = batch.loss_mask if model.mask_id is None else batch.scored & (xt == model.mask_id)
+        return Loss(raw.loss(model.token_loss, batch.tokens, xt, per_token(t, xt), where=where)[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class SEDDAbsorb(SEDD):
+    """Score entropy diffusion in which tokens are masked, on MDLM's schedule."""
+
+    name = "sedd_absorb"
+
+    def build(
+        self, network: TransformerConfig, vocabulary: Vocabulary, rngs: nnx.Rngs
+    ) -> ScoreModel:
+        return ScoreModel(network, absorbing(vocabulary), rngs)
 
     def nll(self, model: ScoreModel, batch: Batch, scoring: Scoring) -> Terms:
         """The score entropy from t = 0 to 1, and the KL from (1 − ε)·mask + ε·uniform at t = 1."""
@@ -141,29 +144,17 @@ class SEDDAbsorb(DiscreteDiffusion[ScoreModel]):
 
 
 @dataclasses.dataclass(frozen=True)
-class SEDDUniform(DiscreteDiffusion[GeometricModel]):
+class SEDDUniform(SEDD):
     """Score entropy diffusion in which tokens are redrawn uniformly."""
 
     name = "sedd_uniform"
-
-    @property
-    def samplers(self) -> Sequence[Sampler]:
-        return Analytic(), EulerLeaps()
 
     def build(
         self, network: TransformerConfig, vocabulary: Vocabulary, rngs: nnx.Rngs
     ) -> GeometricModel:
         return GeometricModel(network, Resampling(vocabulary.size), rngs)
 
-    def loss(self, model: GeometricModel, batch: Batch, step: StepInfo) -> Loss:
-        time_keys, noise_keys, dropout = randomness.split(batch.keys, 3)
-        t = schedule.training_time(step.uniform(time_keys))
-        xt = model.corrupt(batch, t, noise_keys)
-        raw = model.predict(xt, t, batch.attention_mask, dropout)
-        arguments = (batch.tokens, xt, per_token(t, xt))
-        return Loss(raw.loss(model.token_loss, *arguments, where=batch.loss_mask)[0])
-
-    def nll(self, model: GeometricModel, batch: Batch, scoring: Scoring) -> Terms:
+    def nll(self, model: ScoreModel, batch: Batch, scoring: Scoring) -> Terms:
         """σ is not 0 at t = 0, so x₀ is decoded from that token by the forward kernel itself."""
 
         def integrand(t: Times, keys: Keys) -> Float[Array, " batch"]:

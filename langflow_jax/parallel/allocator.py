@@ -1,8 +1,7 @@
 """Makes glibc keep a small program's working memory from one call to the next.
 
 XLA frees that memory after every call on a CPU, and glibc returns it to the kernel. Faulting it in
-again takes a third of the quick start's step. Beyond 64 MiB glibc cannot keep it for a thread, but
-programs of that size spend under a twentieth of their time on it.
+again takes a third of the quick start's step. Beyond 64 MiB glibc cannot keep it for a thread.
 """
 
 import ctypes

@@ -11,6 +11,7 @@ from jaxtyping import Array, Int
 
 from langflow_jax.config import Config
 from langflow_jax.models.base import Positions, Tokens
+from langflow_jax.nn.products import on_old_cpu_compiler
 from langflow_jax.objectives.base import Metrics
 from langflow_jax.parallel import sharding
 from langflow_jax.spec import ModelSpec
@@ -48,14 +49,12 @@ def train_step(
 def compile_step(spec: ModelSpec, config: Config, state: TrainState) -> jax.stages.Wrapped:
     """`train_step` under jit, as `step(state, seed, tokens, mask)`. It overwrites the state."""
     # On a CPU, JAX 0.10 starts every recomputation early, which nearly doubles the memory.
-    frugal = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11)
+    frugal = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
     return jax.jit(
         functools.partial(train_step, spec, config),
         out_shardings=(shardings_of(state), None),
         donate_argnums=0,
-        compiler_options={"xla_cpu_enable_concurrency_optimized_scheduler": False}
-        if frugal
-        else {},
+        compiler_options=frugal if on_old_cpu_compiler() else {},
     )
 
 

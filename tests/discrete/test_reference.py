@@ -93,7 +93,8 @@ def test_sedd(load, objective):
     if r.mask is None:
         r.match("loss", model.token_loss(r.raw, r.x0, r.xt, r.late))
     else:
-        r.match("loss", (r.xt == r.mask) * sedd.absorbing_loss(r.logits, r.x0, r.late))
+        loss = sedd.ScoreModel.token_loss(None, r.logits, r.x0, r.xt, r.late)
+        r.match("loss", (r.xt == r.mask) * loss)
     for sampler in objective.samplers:
         weights = sampler.weights(model, r.logits, r.xt, r.late, r.early)
         r.match(f"{sampler.name}_weights", weights)

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 from langflow_jax.nn import vocabulary
 from langflow_jax.nn.activation import gelu
-from langflow_jax.nn.products import matmul
+from langflow_jax.nn.products import add_bias, matmul
 from langflow_jax.nn.vocabulary import Head, Logits, cross_entropy, expectation
 
 
@@ -48,6 +48,10 @@ def test_gelu():
 @pytest.mark.parametrize("outputs", [3, 9])
 def test_matmul(outputs):
     assert_same_derivatives(matmul, jnp.matmul, *normal((2, 4, 5), (5, outputs)))
+
+
+def test_add_bias():
+    assert_same_derivatives(add_bias, jnp.add, *normal((2, 4, 5), (5,)))
 
 
 def test_cross_entropy(backend):
