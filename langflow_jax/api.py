@@ -99,7 +99,9 @@ def batches(config: str, overrides: dict[str, Any] | None = None) -> Iterator[di
     """The config's training batches without end, as keywords for `Model.loss`."""
     chosen, corpus = _opened(config, overrides)
     stream = run.batches_from(chosen, corpus, sharding.make_mesh(chosen.mesh), 0, dealt=False)
-    return (dict(zip(("tokens", "mask", "labels"), batch, strict=False)) for batch in stream)
+    return (
+        dict(zip(("tokens", "mask", "labels", "given"), batch, strict=False)) for batch in stream
+    )
 
 
 def train(
@@ -127,7 +129,7 @@ def _train(file: ConfigFile, overrides: dict[str, Any], path: str | os.PathLike)
         if not distributed.on_first(workdir.steps):
             WeightsAndBiases.check(asked)
             if asked.data.tokenizer != "chars":  # whose vocabulary is not known yet
-                fit(planned_spec(asked, classes), asked.data.packing == "padded")
+                fit(planned_spec(asked, classes), asked.data.layout == "padded")
 
     corpus = open_corpus(asked.data, fit_early, settled.data_keys)
     config, starting = (

@@ -121,7 +121,9 @@ class EvalConfig:
     samples: int = 4
     """Samples that are logged."""
     sample_steps: int = 128
-    """Network calls (NFE) for those samples."""
+    """Network calls (NFE) for those samples, and for responses."""
+    prompts: int = 256
+    """For pairs: the held-out prompts whose responses give an accuracy. 0 gives none."""
 
     def __post_init__(self) -> None:
         schema.check(self, "eval", "draws", "sample_steps")
@@ -202,7 +204,11 @@ class Config:
             **idle_if(decay != "wsd", "optimizer.cooldown", "without optimizer.decay=wsd"),
             **idle_if(not self.train.profile_from, "train.profile_steps", "without profile_from"),
             **idle_if(not self.eval.tokens, "eval.draws", "with eval.tokens=0"),
-            **idle_if(not self.eval.samples, "eval.sample_steps", "with eval.samples=0"),
+            **idle_if(
+                not (self.eval.samples or (self.data.paired and self.eval.prompts)),
+                "eval.sample_steps",
+                "with eval.samples=0",
+            ),
         }
 
 

@@ -13,6 +13,8 @@ LENGTH = 2**20
 STEPS = 100_000
 """Network calls for a sample, and a bound's intervals or draws."""
 SAMPLES = 10**7
+PROBLEMS = 10**9
+"""Of a generated task."""
 EDITS = 10_000
 """Rewrites of a text, or points between two, which are all held in memory."""
 WORKERS = 1024
@@ -27,6 +29,7 @@ KEYS = {
     "train.batch_size": 2**20,
     "eval.draws": STEPS,
     "eval.samples": 10_000,
+    "eval.prompts": SAMPLES,
     "eval.sample_steps": STEPS,
     "method.dimension": 2**16,
     "method.block_size": LENGTH,

@@ -11,7 +11,7 @@ from langflow_jax import limits
 from langflow_jax.errors import require
 from langflow_jax.options import idle_if, refuse_idle
 
-METRICS = ("likelihood", "generation", "mauve")
+METRICS = ("likelihood", "generation", "mauve", "accuracy")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Request:
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The precision of products. `auto` is bfloat16 on accelerators."""
     metrics: Sequence[str] = ()
-    """Any of `likelihood` (the default), `generation` (that for `samples`) and `mauve`."""
+    """Any of `likelihood` (the default), `generation` (that for `samples`), `mauve`, `accuracy`."""
     data: Sequence[str] = ()
     """Text, a recipe, a prepared folder, a .npy or `zero-shot[:FOLDER]`. By default held-out."""
     reading: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -35,7 +35,7 @@ class Request:
     estimator: str | None = None
     """For continuous models: `ode` (the default), `ode_exact`, `sde` or `ode_detached`."""
     steps: Sequence[int | None] = ()
-    """Solver intervals, or draws for each row. With generation alone, the same as `calls`."""
+    """Solver intervals, or draws for each row. Without a likelihood, the same as `calls`."""
     rows: int | None = None
     """The size of a sample of the rows, which `seed` chooses."""
     self_conditioning: bool = True
@@ -76,6 +76,10 @@ class Request:
     def generation(self) -> bool:
         return bool(self.samples or {"generation", "mauve"} & set(self.metrics))
 
+    @property
+    def accuracy(self) -> bool:
+        return "accuracy" in self.metrics
+
     def _check(self) -> None:
         require(self.checkpoint or self.samples, "Give --checkpoint, or --samples with a file.")
         for name in self.metrics:
@@ -85,7 +89,7 @@ class Request:
             for value in np.ravel(getattr(self, name)).tolist():
                 limits.check_count(f"--{name}", value, limit)
         require(
-            not (self.samples and self.likelihood),
+            not (self.samples and (self.likelihood or self.accuracy)),
             "--samples is for generation. For the likelihood of texts, use --texts or --data.",
         )
         require(
@@ -111,7 +115,7 @@ class Request:
                 ),
                 **idle_if(
                     not self.generation,
-                    [*making, "num", "scorer", "tokenizer"],
+                    [*(["length"] if self.accuracy else making), "num", "scorer", "tokenizer"],
                     "without --metrics generation",
                 ),
                 **idle_if(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,8 +27,19 @@ from langflow_jax.objectives.base import Metrics
 from langflow_jax.options import idle_if, refuse_idle
 from langflow_jax.parallel import sharding
 from langflow_jax.parallel.batching import Runner, inference_mesh
-from langflow_jax.sampling import editing, generate, prompts
+from langflow_jax.sampling import editing, generate
 from langflow_jax.sampling.base import Sampler
+from langflow_jax.sampling.prompts import (
+    Prompt,
+    Template,
+    Text,
+    for_each,
+    for_infill,
+    for_prompt,
+    ids_of,
+    needed,
+    until_end,
+)
 from langflow_jax.training import block_check
 from langflow_jax.training.loss import step_loss
 
@@ -41,6 +53,8 @@ class Sample:
     tokens: list[int]
     text: str | None
     """None if the model has no tokenizer."""
+    response: str | None = None
+    """From a model that was trained on pairs: what follows the prompt, up to its end."""
 
 
 class Model:
@@ -50,6 +64,7 @@ class Model:
         self.checkpoint = checkpoint
         self.spec = checkpoint.spec
         self.tokenizer: Tokenizer | None = checkpoint.tokenizer
+        self.layout: str | None = checkpoint.layout
 
     def __repr__(self) -> str:
         return f"Model({self.spec.objective.name}, {self.checkpoint.origin['checkpoint']!r})"
@@ -66,45 +81,69 @@ class Model:
         """The weights on the devices, for the functions of `evaluation` and `sampling`."""
         return dataclasses.replace(self._runner, batch_size=batch_size)
 
-    def sample(self, num: int = 4, **options: Any) -> list[Sample]:
+    def sample(self, num: int | None = None, **options: Any) -> list[Sample]:
         """`num` samples. The options are those of `stream`."""
         return list(self.stream(num, **options))
 
-    def stream(self, num: int = 4, *, stop: bool = False, **options: Any) -> Iterator[Sample]:
-        """Yields samples as they are made. Sample i depends only on `seed` and i.
+    def stream(
+        self, num: int | None = None, *, stop: bool = False, **options: Any
+    ) -> Iterator[Sample]:
+        """Yields samples as they are made. Sample i depends only on `seed`, i and its prompt.
 
         `steps` counts network calls (NFE), and `sampler` is a name or a `Sampler`, whose own
         options, such as `temperature`, are keywords too. `prompt` is text or ids to continue;
-        `infill` is text with `{N}` for a gap of N tokens, or ids with −1 in the gaps. `stop` cuts
+        `infill` is text with `{N}` for a gap of N tokens, or ids with −1 in the gaps. There are
+        `num` samples, by default 4, or for each of a list of `prompts` by default one. `stop` cuts
         each sample at the end of its text. There are also `length`, `seed` and `batch_size`.
         """
-        *_, template = request = self._request(num, **options)
-        eos = prompts.needed(self.tokenizer).eos_id if stop else -1
-        for batch in generate.samples(*request):
-            rows = [prompts.until_end(row, template, eos) for row in batch]
-            yield from self._samples(rows, given_text=template[0] >= 0)
+        given, num, request = self._request(num, **options)
+        tokenizer = needed(self.tokenizer) if stop or self.layout else None
+        for number, row in enumerate(itertools.chain.from_iterable(generate.samples(*request))):
+            template = given[number // num]
+            cut = until_end(row, template.end, tokenizer) if tokenizer else row
+            (sample,) = self._samples([cut], given_text=any(template.ids[:1] >= 0))
+            if self.layout:
+                response = generate.show(cut[template.end :], tokenizer)
+                sample = Sample((cut if stop else row).tolist(), sample.text, response)
+            yield sample
 
     def trajectories(self, num: int = 1, **options: Any) -> generate.Trajectory:
         """The `tokens` and `latents` of the same samples at each network call, and at the end."""
-        return generate.trajectories(*self._request(num, **options))
+        return generate.trajectories(*self._request(num, **options)[2])
 
     def _request(
         self,
-        num: int,
+        num: int | None,
         steps: int | None = None,
         sampler: str | Sampler | None = None,
-        prompt: prompts.Text | None = None,
-        infill: prompts.Text | None = None,
+        prompt: Prompt | None = None,
+        prompts: Iterable[Prompt] | None = None,
+        infill: Text | None = None,
         length: int | None = None,
         seed: int = 0,
         batch_size: int | None = None,
         **options: Any,
-    ) -> tuple[Runner, int, generate.Sampling, int, prompts.Row]:
+    ) -> tuple[list[Template], int, tuple]:
+        """What is given, the number of samples of each, and the arguments that make them."""
         how = generate.choose(self.spec, sampler, steps, length, **options)
         if steps not in (None, how.steps):
             log.info("This sampler makes %d network calls, not %d.", how.steps, steps)
-        template = prompts.template(prompt, infill, self.tokenizer, self.spec, how.length)
-        return self.runner(batch_size), num, how, seed, template
+        asked = sum(x is not None for x in (prompt, prompts, infill))
+        require(asked < 2, "Give a prompt, a list of prompts or text to infill, not both.")
+        if self.layout and not asked:
+            log.warning("This model answers prompts, and gets an empty one. Give it --prompt.")
+            prompt = ""
+        generate.check_number(num := (4 if prompts is None else 1) if num is None else num)
+        model = self.tokenizer, self.spec, how.length
+        if prompts is not None:
+            given = for_each(prompts, "Prompt", lambda x: for_prompt(x, *model, self.layout))
+        elif infill is not None:
+            given = [for_infill(infill, *model)]
+        else:
+            given = [for_prompt([] if prompt is None else prompt, *model, self.layout)]
+        runner = self.runner(batch_size)
+        templates = generate.templates_of(given, num, runner, how, seed, self.tokenizer)
+        return given, num, (runner, num * len(given), how, seed, templates)
 
     def _samples(self, rows: Iterable[np.ndarray], given_text: bool = True) -> list[Sample]:
         """Where the user gave text, the BOS that was put before it is left out of `text`."""
@@ -113,11 +152,9 @@ class Model:
         starts = ((row, int(given_text and row[0] == tokenizer.bos_id)) for row in rows)
         return [Sample(row.tolist(), generate.show(row[i:], tokenizer)) for row, i in starts]
 
-    def encode(self, text: prompts.Text, *, steps: int = 64, seed: int = 0) -> np.ndarray:
+    def encode(self, text: Text, *, steps: int = 64, seed: int = 0) -> np.ndarray:
         """The noise [tokens, dimension] that a continuous model's flow carries the text to."""
-        return editing.encode(
-            self.runner(), prompts.ids_of(text, self.tokenizer)[None], steps, seed
-        )[0]
+        return editing.encode(self.runner(), ids_of(text, self.tokenizer)[None], steps, seed)[0]
 
     def decode(self, latent: np.ndarray, *, steps: int = 64) -> Sample:
         """The text that the flow carries this noise to."""
@@ -125,8 +162,8 @@ class Model:
 
     def interpolate(
         self,
-        first: prompts.Text,
-        last: prompts.Text,
+        first: Text,
+        last: Text,
         num: int = 5,
         *,
         steps: int = 64,
@@ -142,7 +179,7 @@ class Model:
 
     def rewrite(
         self,
-        text: prompts.Text,
+        text: Text,
         strength: float = 0.3,
         num: int = 4,
         *,
@@ -152,15 +189,15 @@ class Model:
     ) -> list[Sample]:
         """Variations on a text, of which noise has destroyed about the share `strength`."""
         limits.check_count("The number of texts", num, limits.EDITS)
-        rows = np.tile(prompts.ids_of(text, self.tokenizer), (num, 1))
+        rows = np.tile(ids_of(text, self.tokenizer), (num, 1))
         return self._samples(editing.rewrite(self.runner(batch_size), rows, strength, steps, seed))
 
     def rows(self, source: str | os.PathLike | None = None, **options: Any) -> Rows:
         """Data for `score`: text files, a prepared folder, a recipe or a `.npy` of rows.
 
         Without a source, the run's own held-out split. The options are `format`, `field`,
-        `document`, `delimiter`, `packing` and `separator`, as in a config's `data` section. All but
-        the first are by default those that the model was trained with.
+        `prompt`, `document`, `delimiter`, `packing` and `separator`, as in a config's `data`
+        section. All but the first are by default those that the model was trained with.
         """
         vocabulary, usual = self.spec.vocabulary, self.checkpoint.reading
         if source is not None:
@@ -181,6 +218,7 @@ class Model:
         self,
         data: str | Sequence[str] | np.ndarray | Rows | None = None,
         *,
+        prompts: Prompt | Sequence[Prompt] | None = None,
         mask: np.ndarray | None = None,
         estimator: str | None = None,
         steps: int | None = None,
@@ -193,6 +231,7 @@ class Model:
 
         A string is always a text, never a path. With no data, the run's held-out split is scored.
         `mask` marks the real tokens of padded integer rows. `rows` takes a sample, by `seed`.
+        With `prompts`, the data are responses, each scored given its prompt or given the only one.
         """
         given = ["steps"] * (steps is not None) + ["no_self_conditioning"] * (not self_conditioning)
         refuse_idle(given, likelihood.idle(self.spec, estimator), "--")
@@ -210,7 +249,14 @@ class Model:
         limits.check_count("The number of rows", rows)
         data = self.rows() if data is None else [data] if isinstance(data, str) else data
         require(len(data), "There is nothing to score: the list is empty.")
-        if not isinstance(data, Rows) and all(isinstance(text, str) for text in data):
+        if prompts is not None:
+            require(
+                not isinstance(data, Rows) and mask is None, "Prompts need a list of responses."
+            )
+            pairs = texts.Responses(cast(Any, data), prompts, self.checkpoint)
+            result = estimate(pairs.rows, names=pairs.names, count=rows)
+            figure = pairs.by_text(result, conditions.choose_rows(len(data), rows, seed))
+        elif not isinstance(data, Rows) and all(isinstance(text, str) for text in data):
             require(
                 mask is None, "A mask is for integer rows. Texts are padded and masked for you."
             )
@@ -220,6 +266,7 @@ class Model:
         else:
             if not isinstance(data, Rows):
                 data = rows_from_array(data, mask)
+            self.checkpoint.require_layout(data)
             figure = estimate(data, count=rows)
         for warning in figure.warnings:
             log.warning(warning)
@@ -230,7 +277,7 @@ class Model:
 
     def features(
         self,
-        texts: prompts.Text | Sequence[prompts.Text],
+        texts: Text | Sequence[Text],
         *,
         noise: float = 0.0,
         layer: int | None = None,
@@ -243,9 +290,7 @@ class Model:
         instead of what the head reads.
         """
         single = isinstance(texts, str) or (len(texts) and isinstance(texts[0], int | np.integer))
-        rows = [
-            prompts.ids_of(cast(Any, x), self.tokenizer) for x in ([texts] if single else texts)
-        ]
+        rows = [ids_of(cast(Any, x), self.tokenizer) for x in ([texts] if single else texts)]
         return features.features(self.runner(batch_size), rows, noise, layer, seed)
 
     def variables(self) -> tuple[Weights, Weights]:

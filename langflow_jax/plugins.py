@@ -1,4 +1,4 @@
-"""Objectives, samplers and blocks from outside the package.
+"""Objectives, samplers, blocks and tasks from outside the package.
 
 Code is imported only from what the user names, or from an installed package's entry point. A
 checkpoint records where its classes came from, but only so that an error can say what is missing.
@@ -11,6 +11,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import logging
+import os
 import re
 import sys
 import traceback
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 Class = TypeVar("Class", bound=type)
 
 ENTRY_POINTS = "langflow_jax.plugins"
-TABLES: dict[str, dict[str, Any]] = {"objective": {}, "sampler": {}, "block": {}}
+TABLES: dict[str, dict[str, Any]] = {"objective": {}, "sampler": {}, "block": {}, "task": {}}
 """Classes by name, for each `plugin_kind`."""
 
 _FILE = "_langflow_jax_plugin_"
@@ -37,9 +38,9 @@ class Missing(UserError):
 
 
 def register(cls: Class) -> Class:
-    """Makes a subclass of `Objective`, `Sampler` or `Block` available under its `name`."""
+    """Makes a subclass of `Objective`, `Sampler`, `Block` or `Task` available by its `name`."""
     kind, name = getattr(cls, "plugin_kind", ""), vars(cls).get("name")
-    require(kind, f"{cls.__name__} must extend Objective, Sampler or Block to be registered.")
+    require(kind, f"{cls.__name__} must extend Objective, Sampler, Block or Task.")
     require(
         isinstance(name, str) and re.fullmatch(r"\w[\w-]*(?<!_distilled)", name),
         f"The {kind} {cls.__name__} needs a `name` of its own: one word, such as 'mine', that "
@@ -82,6 +83,14 @@ def fingerprint() -> str:
         hashlib.sha256(file.read_bytes()).digest() for file in sources if file.is_file()
     )
     return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+def source_digest(classes: Iterable[type]) -> str:
+    """A hash of the files that define the classes. It is new each time for one that has none."""
+    files = (_file(cls) for cls in classes if getattr(cls, "plugin_kind", ""))
+    return hashlib.sha256(
+        b"".join(x.read_bytes() if x else os.urandom(8) for x in files)
+    ).hexdigest()
 
 
 def known(kind: str) -> dict[str, Any]:

@@ -31,9 +31,13 @@ def is_plain(annotation: Any) -> bool:
     return typing.get_origin(annotation) is Literal or annotation in (*_KINDS, *optional)
 
 
-@functools.cache
 def fields(cls: Any) -> dict[str, Any]:
     """The types of a dataclass's settings, which are those of its fields that its repr shows."""
+    return _fields(cls)
+
+
+@functools.cache
+def _fields(cls: Any) -> dict[str, Any]:
     annotated, hints = set(inspect.get_annotations(cls)) - {"name"}, typing.get_type_hints(cls)
     own = {name for name in annotated if typing.get_origin(hints[name]) is not typing.ClassVar}
     require(

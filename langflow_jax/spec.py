@@ -27,7 +27,8 @@ from langflow_jax.parallel.batching import Work
 from langflow_jax.parallel.sharding import replicate
 from langflow_jax.sampling.base import Sampler
 
-RESERVED = {"num", "steps", "sampler", "prompt", "infill", "stop", "length", "seed", "batch_size"}
+RESERVED = {"num", "steps", "sampler", "prompt", "prompts", "infill", "stop", "length", "seed"}
+RESERVED |= {"batch_size"}
 
 
 def registered_samplers() -> Iterator[Sampler]:
@@ -95,13 +96,15 @@ class ModelSpec:
         }
 
     def _build(self, key: Key[Array, ""]) -> LanguageModel:
-        model = self.objective.build(self.network, self.vocabulary, nnx.Rngs(key))
+        model = self.objective.build(self.network, self.vocabulary, rngs := nnx.Rngs(key))
         require(
             isinstance(model, LanguageModel) and hasattr(model, "backbone"),
             f"{self.objective.name}'s model must extend LanguageModel, and set its `backbone`.",
         )
         if isinstance(model, FlowModel):
             model.latent_width = model.table().shape[1]
+        if self.vocabulary.paired and not model.reads_given:
+            model.expect_given(rngs)
         if classes := len(self.vocabulary.classes):
             model.classes = nnx.Param(jnp.zeros((classes, self.network.width), jnp.float32))
         return model
@@ -200,6 +203,12 @@ class ModelSpec:
                     f"{type(sampler).__name__} another name.",
                 )
         return found
+
+    def learns_given(self) -> bool:
+        """Whether training shows it clean tokens as such, without which they give no bound."""
+        model = self.abstract
+        taught = self.vocabulary.paired or bool(model.latent_width and model.reads_given)
+        return taught or self.objective.left_to_right or model.mask_id is not None
 
     def monitor(self) -> str | None:
         """The estimator that is cheap enough to run during training."""

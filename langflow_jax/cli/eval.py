@@ -1,4 +1,4 @@
-"""Measure a model's likelihood, and the quality of its samples."""
+"""Measure a model's likelihood, the quality of its samples, and its accuracy."""
 
 import argparse
 
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-self-conditioning", action="store_true", help="score the one-pass model"
     )
 
-    group = parser.add_argument_group("generation")
+    group = parser.add_argument_group("generation and accuracy")
     flags.add_fields(group, Request, "samples num calls scorer tokenizer")
     options.add_sampling(parser, group.add_argument)
 
@@ -64,10 +64,11 @@ def run(args: argparse.Namespace) -> None:
     elif len(results) == 1:
         options.say(results[0])
     else:
-        likelihood, generation = results
-        merged = {"metric": "likelihood,generation", "generation_protocol": generation["protocol"]}
-        merged["warnings"] = likelihood["warnings"] + generation["warnings"]
-        options.say(generation | likelihood | merged)
+        first, second = results
+        merged: dict = {"metric": f"{first['metric']},{second['metric']}"}
+        merged[f"{second['metric']}_protocol"] = second["protocol"]
+        merged["warnings"] = list(dict.fromkeys(first["warnings"] + second["warnings"]))
+        options.say(second | first | merged)
     require(
         not missing,
         f"There is no figure for {', '.join(missing)}, for the reason logged above. The others are "
@@ -77,7 +78,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _score_texts(args: argparse.Namespace) -> None:
     idle = ["data", "samples", "calls", "num", "scorer", "tokenizer", "out", "sampler", "length"]
-    idle += ["packing", "separator", *(() if args.texts else options.READING)]
+    idle += ["prompt", "packing", "separator", *(() if args.texts else options.READING)]
     reason = "on texts that are scored by themselves"
     given = options.chosen(args, *idle) | args.sampling
     refuse_idle(given, idle_if(True, given, reason), "--")

@@ -72,7 +72,7 @@ def command_parser(name: str, helping: bool = False) -> argparse.ArgumentParser:
         "--plugin",
         action="append",
         metavar="FILE_OR_MODULE",
-        help="Python code that registers objectives, samplers or blocks; may repeat",
+        help="Python code that registers objectives, samplers, blocks or tasks; may repeat",
     )
     return parser
 

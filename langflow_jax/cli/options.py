@@ -11,7 +11,7 @@ from langflow_jax.errors import require
 if TYPE_CHECKING:
     from langflow_jax.model import Model, Sample
 
-READING = ("format", "field", "document", "delimiter")
+READING = ("format", "field", "prompt", "document", "delimiter")
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
@@ -19,8 +19,8 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         "--config",
         required=True,
         metavar="C[:OBJECTIVE]",
-        help="a Python file, or quickstart, lm1b, owt or text8; then perhaps an objective, as in "
-        "owt:mdlm. Any key can be set with --config.KEY=VALUE",
+        help="a Python file, or quickstart, lm1b, owt, text8, tasks or sudoku; then perhaps an "
+        "objective, as in owt:mdlm. Any key can be set with --config.KEY=VALUE",
     )
     parser.set_defaults(overrides=[])
     if parser.get_default("helping"):
@@ -94,12 +94,14 @@ def say(result: str | dict[str, Any]) -> None:
 
 
 def say_samples(samples: Iterable["Sample"], as_json: bool) -> None:
-    """Prints a line for each sample: its text, or its ids if it has none."""
+    """Prints a line for each sample: its response, or its text, or else its ids."""
     for sample in samples:
         if as_json:
             say({name: value for name, value in vars(sample).items() if value is not None})
+        elif sample.text is None:
+            say(" ".join(map(str, sample.tokens)))
         else:
-            say(" ".join(map(str, sample.tokens)) if sample.text is None else one_line(sample.text))
+            say(one_line(sample.text if sample.response is None else sample.response))
 
 
 def one_line(text: str) -> str:

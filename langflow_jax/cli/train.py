@@ -33,6 +33,10 @@ def summary(record: dict[str, Any], workdir: str) -> str:
         ]
         figure = {key.removeprefix("heldout/"): x for key, x in record.items() if "/" in key}
         lines += [f"  {warning}" for warning in conditions.warnings(figure)]
+    if "heldout/accuracy" in record:
+        share, error = record["heldout/accuracy"], record["heldout/accuracy_stderr"]
+        count = record["heldout/prompts"]
+        lines.append(f"\nAccuracy on {count:,} held-out prompts: {share:.1%} ± {error:.1%}")
     if "samples" in record:
         lines += ["\nSamples:", *(f"  {options.one_line(text)}" for text in record["samples"])]
     return "\n".join(lines)

@@ -6,19 +6,21 @@ from typing import ClassVar
 from langflow_jax.errors import UserError
 
 DOCUMENTS = ("auto", "file", "paragraph", "line")
-PACKINGS = ("wrapped", "unwrapped", "padded")
+PAIRED = ("pairs", "chat")
+PACKINGS = ("wrapped", "unwrapped", "padded", *PAIRED)
 REVISION = 2
 
 ARRAYS = ("npy", "uint8", "uint16", "uint32")
+_OF_RECORDS = ("field", "prompt", "label")
 FORMATS = {
     "text": ("document", "delimiter"),
-    **dict.fromkeys(("json", "jsonl", "csv", "tsv", "raw_tsv"), ("field", "label")),
-    **dict.fromkeys(("parquet", "arrow"), ("field", "label")),
+    **dict.fromkeys(("json", "jsonl", "csv", "tsv", "raw_tsv"), _OF_RECORDS),
+    **dict.fromkeys(("parquet", "arrow"), _OF_RECORDS),
     "fasta": (),
     **dict.fromkeys(ARRAYS, ("vocab_size",)),
 }
 """The settings that each format follows."""
-READING = ("field", "document", "delimiter", "separator", "packing")
+READING = ("field", "prompt", "document", "delimiter", "separator", "packing")
 """The settings with which a model reads other text as it read its own."""
 
 
@@ -30,7 +32,7 @@ class DataConfig:
     """Whether the text is expected to spell out special tokens, as samples do."""
 
     path: str = "python-docs"
-    """A file, folder, glob, `hf:` or `tfds:` data set, recipe, prepared folder or array of ids."""
+    """A file, folder, glob, `hf:` or `tfds:` data set, `task:`, recipe, prepared folder or ids."""
     format: str = "auto"
     """The format of the files, where their names do not tell it."""
     tokenizer: str = "bytes"
@@ -41,6 +43,8 @@ class DataConfig:
     """The vocabulary of an array of ids; 0 takes the largest id + 1."""
     field: str = "text"
     """The key or column that holds the text in JSON, tables and data sets."""
+    prompt: str = ""
+    """For pairs: the prompt's key or column, beside the response in `field`. `messages`: chats."""
     label: str = ""
     """The key or column that holds each document's class, for class-conditional training."""
     document: str = "auto"
@@ -54,7 +58,7 @@ class DataConfig:
     separator: bool = True
     """Whether EOS follows each document."""
     packing: str = "wrapped"
-    """`wrapped` in BOS…EOS, `unwrapped`, or `padded` with one document a row."""
+    """`wrapped` in BOS…EOS, `unwrapped`, or `padded` with one document a row. `pairs` or `chat`."""
     revision: int = REVISION
     """1 reads and splits as release 0.1.0 did, which gives the rows of that release's runs."""
 
@@ -67,6 +71,13 @@ class DataConfig:
             ("length", self.length >= shortest, f"at least {shortest}"),
             ("vocab_size", self.vocab_size >= 0, "positive, or 0 to infer it"),
             ("field", self.field, "the name of a key or column"),
+            (
+                "prompt",
+                self.prompt != self.field or self.prompt == "messages",
+                "another key than data.field",
+            ),
+            ("prompt", self.paired or self.packing not in PAIRED, f"set for {self.packing}"),
+            ("label", not (self.label and self.paired), "unset for pairs"),
             ("document", self.document in DOCUMENTS, f"one of {', '.join(DOCUMENTS)}"),
             ("delimiter", self.delimiter.strip() or not self.delimiter, "more than white space"),
             ("delimiter", "\\n" not in self.delimiter, "the mark itself, without \\n around it"),
@@ -76,6 +87,17 @@ class DataConfig:
         ]:
             if not valid:
                 raise UserError(f"data.{key} must be {expected}, not {getattr(self, key)!r}.")
+
+    @property
+    def paired(self) -> bool:
+        return bool(self.prompt) or self.path.startswith("task:")
+
+    @property
+    def layout(self) -> str:
+        """The packing, where pairs have settled it."""
+        if not self.paired:
+            return self.packing
+        return "chat" if self.packing == "chat" or self.prompt == "messages" else "pairs"
 
     @property
     def unit(self) -> str:

@@ -11,7 +11,7 @@ from etils import epath
 
 from langflow_jax import limits
 from langflow_jax.data import arrays, labels
-from langflow_jax.data.config import READING, DataConfig
+from langflow_jax.data.config import PAIRED, READING, DataConfig
 from langflow_jax.data.gathering import gather, gather_classes
 from langflow_jax.data.preparation import begun_job, write_corpus
 from langflow_jax.data.prepared import Prepared, is_prepared
@@ -86,7 +86,10 @@ def _corpus(
     tokenizer, manifest = prepared.tokenizer, prepared.manifest
     published = "source" in manifest["protocol"]
     reading = manifest.get("reading", {} if published else {"document": "line"})
-    reading = reading | {"separator": manifest["protocol"]["separator"], "packing": config.packing}
+    reading = reading | {
+        "separator": manifest["protocol"]["separator"],
+        "packing": heldout.protocol["packing"],
+    }
     given = not published and not str(heldout.protocol["split"]).startswith("held-out ")
     return Corpus(train, heldout, tokenizer, tokenizer.vocab_size, tuple(classes), reading, given)
 
@@ -127,7 +130,7 @@ def open_evaluation(
         _only(options, _OF_TEXT, "a prepared folder", config, "--")
         _require_as_prepared(prepared, config, options)
     else:
-        text, follows = gather([source], config, training=False)
+        text, follows = gather([source], config, False, tokenizer)
         _only(options, _OF_TEXT | follows, source, config, "--")
         prepared = write_corpus(text, tokenizer, config.separator)
     require(
@@ -163,7 +166,9 @@ def prepare(
         )
     if folder and (begun := begun_job(folder)) and "revision" not in asked:
         config = dataclasses.replace(config, revision=begun.get("revision", 1))
-    text, follows = gather(inputs, config, training=not evaluation_only)
+    config = dataclasses.replace(config, path=inputs[0])
+    known = tokenizer if isinstance(tokenizer, Tokenizer) else None
+    text, follows = gather(inputs, config, not evaluation_only, known)
     _only(asked, _OF_TEXT | follows, ", ".join(inputs), config, "--" if folder else "data.")
     before_reading(())
     return write_corpus(text, tokenizer, config.separator, folder, workers)
@@ -178,6 +183,8 @@ def _only(
     asked: Iterable[str], follows: set[str], what: str, config: DataConfig, prefix: str = "data."
 ) -> None:
     idle = idle_if(config.packing == "padded", "separator", "on padded rows")
+    idle |= idle_if(config.paired, "separator", "on pairs")
+    idle |= idle_if(config.paired and config.packing not in PAIRED, "packing", "on pairs")
     idle |= idle_if(True, set(_SETTINGS) - follows, f"with {what}")
     if "heldout_path" in follows:
         idle |= idle_if("heldout_share" in idle, "heldout_share", "where held-out text is named")
@@ -193,6 +200,13 @@ def _prepared(source: str) -> Prepared | None:
 def _require_as_prepared(prepared: Prepared, config: DataConfig, asked: Collection[str]) -> None:
     """What was settled in preparing may be repeated, but not changed."""
     separator, own = prepared.manifest["protocol"]["separator"], prepared.tokenizer
+    require(
+        "packing" not in asked
+        or prepared.layout == config.packing
+        or not (prepared.layout or config.packing in PAIRED),
+        f"{config.path} was prepared as {prepared.layout or 'plain text'}, which data.packing "
+        "cannot change now. Leave it out.",
+    )
     require(
         "separator" not in asked or config.separator == separator,
         f"{config.path} was prepared {'with' if separator else 'without'} EOS between documents, "

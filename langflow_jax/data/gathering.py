@@ -6,25 +6,33 @@ from typing import Any
 
 from etils import epath
 
-from langflow_jax.data import labels, listing, revision_1, sources
+from langflow_jax import tasks
+from langflow_jax.data import labels, listing, pairs, revision_1, sources
 from langflow_jax.data.config import DataConfig
 from langflow_jax.data.readers import Part
 from langflow_jax.data.recipes import find_recipe, names_files, recipe_text
 from langflow_jax.data.sources import Source
 from langflow_jax.data.splitting import HELDOUT, TRAIN, Passage, Text, all_to, hold_out
+from langflow_jax.data.tokenizer import Tokenizer
 from langflow_jax.errors import require
 from langflow_jax.io import storage
 
 LISTED_FILES = 1000
 
 
-def gather(inputs: Sequence[str], config: DataConfig, training: bool) -> tuple[Text, set[str]]:
-    """The text to train on and hold out, or only to score, and the settings that it follows."""
+def gather(
+    inputs: Sequence[str], config: DataConfig, training: bool, tokenizer: Tokenizer | None = None
+) -> tuple[Text, set[str]]:
+    """The text to train on and hold out, or only to score, and the settings that it follows.
+
+    Chats need the tokenizer, for its template.
+    """
     if recipe := next(filter(find_recipe, inputs), None):
         require(len(inputs) == 1, f"The recipe {recipe} cannot be mixed with other inputs.")
+        require(not config.paired, f"{recipe} is plain text, and has no pairs. Unset data.prompt.")
         splits = (TRAIN, HELDOUT) if training else (HELDOUT,)
         return recipe_text(recipe, splits, config.revision), set()
-    return _text(inputs, config, training, *_open(inputs, config, training))
+    return _text(inputs, config, training, *_open(inputs, config, training), tokenizer)
 
 
 def gather_classes(config: DataConfig) -> tuple[dict[str, Text], set[str]]:
@@ -44,6 +52,7 @@ def _text(
     main: list[Source],
     held: list[Source],
     heldout_name: str,
+    tokenizer: Tokenizer | None = None,
 ) -> tuple[Text, set[str]]:
     follows = {key for source in main + held for key in source.follows} - {"label"}
     identity: list = [[source.identity for source in each] for each in (main, held)]
@@ -57,7 +66,18 @@ def _text(
         identity += [] if config.revision == 1 else [config.revision]
         follows |= {"heldout_path", "heldout_share"}
 
+    def dealt_pairs() -> Iterator[tuple[str, pairs.Pair]]:
+        own, set_apart = (
+            (pair for source in each for pair in source.read_pairs(config)) for each in (main, held)
+        )
+        if training and not held:
+            return pairs.hold_out(own, config.heldout_share)
+        first = ((TRAIN if training else HELDOUT, pair) for pair in own)
+        return itertools.chain(first, ((HELDOUT, pair) for pair in set_apart))
+
     def read() -> Iterator[Passage]:
+        if config.paired:
+            return pairs.passages(dealt_pairs(), tokenizer, config.layout)
         if not training:
             return all_to(HELDOUT, _parts(main))
         if held:
@@ -65,7 +85,14 @@ def _text(
         rule = revision_1.hold_out if config.revision == 1 else hold_out
         return rule(_parts(main), config.heldout_share)
 
+    if config.paired:
+        template = config.layout == "chat" and tokenizer and tokenizer.chat_template
+        identity = [identity, config.prompt, config.layout, template]
+        follows -= {"field"} if config.prompt == "messages" else set()
     protocol = {"data": ", ".join(inputs), "detokeniser": "none"}
+    scored = [config.heldout_path] if training and config.heldout_path else inputs
+    if len(scored) == 1 and scored[0].startswith(tasks.PREFIX):
+        protocol["task"] = scored[0]
     return Text(identity, protocol, names, read, _about(main + held, config, follows)), follows
 
 
@@ -89,10 +116,18 @@ def _about(opened: list[Source], config: DataConfig, follows: set[str]) -> dict[
     # `auto` is recorded only where nobody has said what the documents are.
     document = config.unit if config.unit == "line" or config.delimiter else config.document
     reading = {"field": config.field, "document": document, "delimiter": config.delimiter}
+    reading = {key: value for key, value in reading.items() if key in follows}
+    if config.paired:
+        usual = (
+            {"prompt": config.prompt}
+            if config.prompt
+            else {"prompt": "prompt", "field": "response"}
+        )
+        reading |= usual | {"packing": config.layout}
     files = [str(file) for source in opened for file in source.files]
     return {
         "revision": config.revision,
-        "reading": {key: value for key, value in reading.items() if key in follows},
+        "reading": reading,
         "inputs": {"count": len(files), "files": files[:LISTED_FILES]},
     }
 

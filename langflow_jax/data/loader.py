@@ -31,8 +31,7 @@ def train_batches(
 
     Every epoch is a fresh permutation of all rows, and batch n is the nth run of `batch_size`
     rows in that order, on any number of hosts. A host reads only the rows that its devices hold.
-    A batch is the tokens, the mask or None, and for labelled rows their class numbers.
-    `order` says which of the batch's rows stands in each place.
+    A batch is what `Rows.batch` gives. `order` says which of the batch's rows stands in each place.
     """
     import grain  # here, so that preparing text does not wait for JAX to load
     import jax
@@ -50,8 +49,7 @@ def train_batches(
     row_at = _shuffled(len(rows), seed)
 
     def read(number: int) -> tuple:
-        indices = row_at(number * batch_size + wanted)[places]
-        return (*rows.read(indices), rows.labels(indices)) if rows.labels else rows.read(indices)
+        return rows.batch(row_at(number * batch_size + wanted)[places])
 
     def place(array: np.ndarray) -> jax.Array:
         def shard(index: Any) -> np.ndarray:

@@ -2,7 +2,8 @@
 
 Text is compared in two ways, without its spaces, BOS or EOS. Windows of about ten words find it
 however it is wrapped or cut. Whole lines, documents and rows find short ones in any order. The
-sketch keeps those of both kinds whose hash is low, which are the same in any text.
+sketch keeps those of both kinds whose hash is low, which are the same in any text. Of pairs, whole
+prompts alone are compared.
 """
 
 import dataclasses
@@ -15,7 +16,7 @@ import numpy as np
 from etils import epath
 from jaxtyping import Float, Int, UInt64
 
-from langflow_jax.data.rows import Rows
+from langflow_jax.data.rows import Rows, chunks
 from langflow_jax.data.tokenizer import Ids, Tokenizer
 from langflow_jax.errors import UserError
 from langflow_jax.io import storage
@@ -41,15 +42,18 @@ class Sketch:
     chance: Shares
     """What it would hold of independent text from the same source."""
     complete: bool = True
-    """False if the model was also trained on text that is not known."""
+    """False if the model was also trained on text that it does not hold."""
 
     @classmethod
     def of(cls, rows: Rows, tokenizer: Tokenizer | None, vocab_size: int) -> "Sketch":
         window = 48 if vocab_size <= 512 else 24 if vocab_size <= 8192 else 12
-        highest = (2**64 - 1) * SIZE // max(len(rows) * rows.length, SIZE)
+        highest = (
+            (2**64 - 1) * SIZE // max(len(rows) * (1 if rows.responses else rows.length), SIZE)
+        )
         kinds = _sample(rows, tokenizer, window, highest)
         hashes = np.union1d(*(kind.hashes for kind in kinds))
-        return cls(hashes, highest, window, np.array([kind.chance() for kind in kinds]))
+        chance = np.array([kind.chance() for kind in kinds])
+        return cls(hashes, highest, window, chance, complete=not rows.responses)
 
     def shares(self, rows: Rows, tokenizer: Tokenizer | None) -> Shares:
         """How much of them it holds. NaN where they have too little of what it would keep."""
@@ -156,7 +160,15 @@ def _sample(
     shortest, top = window // 3 if tokenizer else 1, np.uint64(highest)
     windows, lines, sizes = [], [], []
     tail = line = np.empty(0, np.int32)
-    for tokens, ends in _text(rows, tokenizer):
+    if rows.responses:
+        for chunk in chunks(len(rows), rows.length):
+            starts = np.arange(chunk.stop - chunk.start) * rows.length
+            ends = starts + rows.responses(np.r_[chunk])[:, 0]
+            hashes = span_hashes(rows.read(np.r_[chunk])[0].ravel(), starts, ends)
+            lines.append(hashes[hashes <= top])
+            sizes.append(np.full(len(lines[-1]), shortest))
+            windows.append(hashes[:0])
+    for tokens, ends in () if rows.responses else _text(rows, tokenizer):
         hashes = window_hashes(tail := np.concatenate([tail[1 - window :], tokens]), window)
         windows.append(hashes[hashes <= top])
         cuts = np.unique(np.r_[0, len(line) + ends])

@@ -76,7 +76,7 @@ def _packed(stream: Stream, tokenizer: Tokenizer, length: int, wrapped: bool) ->
 
     # Only the document that the last row cuts short has its bytes counted pro rata.
     cut_short = bisect.bisect_left(stream.ends[:, 0], count * width)
-    (start, before), (size, text) = _extent(stream, np.array(cut_short))
+    (start, before), (size, text) = extent(stream, np.array(cut_short))
     kept = before + text * min(1, (count * width - start) / max(size, 1))
     return _Cut(count, take, dropped, float(kept / (count * length)))
 
@@ -84,20 +84,19 @@ def _packed(stream: Stream, tokenizer: Tokenizer, length: int, wrapped: bool) ->
 def _padded(stream: Stream, tokenizer: Tokenizer, length: int) -> _Cut:
     """One document a row, between BOS and SEP; its tokens past the row's end are dropped."""
     width, count = length - 2, len(stream.ends)
-    end_id = tokenizer.eos_id if tokenizer.sep_id is None else tokenizer.sep_id
     pad_id = tokenizer.eos_id if tokenizer.pad_id is None else tokenizer.pad_id
 
     def take(indices: Indices) -> Batch:
-        (starts, _), (sizes, _) = _extent(stream, indices)
+        (starts, _), (sizes, _) = extent(stream, indices)
         place = np.arange(length) - 1
         kept = np.minimum(sizes, width)[:, None]
         text = stream.tokens.take(starts[:, None] + place, mode="clip").astype(np.int32)
         cases = [place < 0, place < kept, place == kept]
-        return np.select(cases, [tokenizer.bos_id, text, end_id], pad_id), place <= kept
+        return np.select(cases, [tokenizer.bos_id, text, tokenizer.end_id], pad_id), place <= kept
 
     dropped, positions, text_bytes = 0, 0, 0.0
     for chunk in chunks(count, 4):
-        _, (sizes, texts) = _extent(stream, np.r_[chunk])
+        _, (sizes, texts) = extent(stream, np.r_[chunk])
         kept = np.minimum(sizes, width)
         dropped += int((sizes - kept).sum())
         positions += int((kept + 2).sum())
@@ -110,7 +109,7 @@ def _padded(stream: Stream, tokenizer: Tokenizer, length: int) -> _Cut:
     return _Cut(count, take, dropped, text_bytes / positions)
 
 
-def _extent(stream: Stream, documents: Indices) -> tuple[np.ndarray, np.ndarray]:
+def extent(stream: Stream, documents: Indices) -> tuple[np.ndarray, np.ndarray]:
     """Where documents start and how long they are without EOS, each as (tokens, bytes)."""
     starts = np.where(documents[..., None] > 0, stream.ends[documents - 1], 0)
     return starts.T, (stream.ends[documents] - starts - [stream.separator, 0]).T

@@ -138,7 +138,7 @@ def _write(
     splits = {s: {"name": text.splits[s], **counts[s], "dropped_tokens": 0} for s in counts}
     manifest = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": VERSION if "packing" in text.about.get("reading", {}) else 1,
         "job": job,
         "tokenizer": tokenizer.describe(),
         "protocol": text.protocol | {"separator": separator},

@@ -4,6 +4,8 @@ manifest.json      written last, so a folder that has it is whole
 tokenizer_info.json, with tokenizer.json, tokenizer.model or characters.txt if there is one
 SPLIT.tokens       the documents' ids end to end, in the manifest's `dtype`
 SPLIT.documents    pairs of little-endian int64: where each ends, in tokens and in UTF-8 bytes
+
+A corpus of pairs has version 2, and its documents are prompts and responses in turn.
 """
 
 import re
@@ -13,15 +15,17 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from langflow_jax.data import pairs
+from langflow_jax.data.config import PAIRED
 from langflow_jax.data.packing import Stream, pack
 from langflow_jax.data.rows import Rows, share_label
 from langflow_jax.data.splitting import HELDOUT
 from langflow_jax.data.tokenizer import Tokenizer
 from langflow_jax.data.tokenizer_names import load_tokenizer
-from langflow_jax.errors import UserError
+from langflow_jax.errors import UserError, require
 from langflow_jax.io import storage
 
-FORMAT, VERSION = "langflow-jax corpus", 1
+FORMAT, VERSION = "langflow-jax corpus", 2
 MANIFEST = "manifest.json"
 PROGRESS = storage.UNFINISHED
 ENDS_DTYPE = "<i8"
@@ -63,6 +67,11 @@ class Prepared:
                 f"{VERSION}. Upgrade langflow-jax."
             )
 
+    @property
+    def layout(self) -> str | None:
+        """`pairs` or `chat`, if it holds pairs."""
+        return self.manifest.get("reading", {}).get("packing")
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
         tokenizer = load_tokenizer(self.folder)
@@ -90,6 +99,9 @@ class Prepared:
             storage.digest([self.manifest["files"][name]["sha256"] for name in names]),
             protocol,
         )
+        if self.layout:
+            return pairs.pack(stream, self.tokenizer, length, self.layout)
+        require(packing not in PAIRED, f"{self.folder} was prepared as plain text, not as pairs.")
         return pack(stream, self.tokenizer, length, packing)
 
     def verify(self) -> None:

@@ -6,7 +6,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -25,6 +25,11 @@ Records = Iterator[tuple[Any, str]]
 
 PART_SIZE = 1 << 20
 _TOO_LONG = f"a record is longer than the limit of {limits.RECORD:,} characters. Split it up."
+_CHATS = " For chats, set data.prompt=messages (--prompt messages)."
+
+
+class MissingField(UserError):
+    """A record, or a table's header, lacks the key that was asked for."""
 
 
 def read_file(path: epath.Path, config: DataConfig) -> Iterator[Part]:
@@ -33,14 +38,14 @@ def read_file(path: epath.Path, config: DataConfig) -> Iterator[Part]:
     return ((text_of(x, config.field, at), True) for x, at in records(path, config, config.field))
 
 
-def records(path: epath.Path, config: DataConfig, key: str) -> Records:
-    """Those of a file with fields. They need hold no other than `key`."""
+def records(path: epath.Path, config: DataConfig, *keys: str) -> Records:
+    """Those of a file with fields. They need hold no other than `keys`."""
     kind = format_of(path, config)
     require(kind not in ARRAYS, f"{path} holds ids and not text. Give it as data.path, by itself.")
     require(kind != "other", f"Cannot read {path}. Unpack it, or convert it to text, JSON or CSV.")
     if kind == "json":
-        return _json(path, key)
-    return _columns(path, kind, key) if kind in ("parquet", "arrow") else _csv(path, kind, key)
+        return _json(path, keys[0])
+    return (_columns if kind in ("parquet", "arrow") else _csv)(path, kind, keys)
 
 
 def text_of(record: Any, field: str, where: str) -> str:
@@ -49,9 +54,9 @@ def text_of(record: Any, field: str, where: str) -> str:
     if not isinstance(record, dict):
         raise UserError(f'{where}: expected an object, like {{"{field}": "..."}}.')
     if field not in record:
-        raise UserError(
+        raise MissingField(
             f"{where}: no field {field!r}, only {list(record)!s:.300}."
-            " Name the right one with data.field or --field."
+            " Name the right one with data.field or --field." + _CHATS * ("messages" in record)
         )
     text = record[field]
     if isinstance(text, bytes):
@@ -60,7 +65,10 @@ def text_of(record: Any, field: str, where: str) -> str:
         nested = isinstance(text, list | dict)
         shown = f"a {type(text).__name__}" if nested else repr(text)
         remedy = "Nested fields are not read, so flatten it" if nested else "Fix or remove it"
-        raise UserError(f"{where}: {field!r} holds {shown:.40}, not text. {remedy}.")
+        raise UserError(
+            f"{where}: {field!r} holds {shown:.40}, not text. {remedy}."
+            + _CHATS * (field == "messages")
+        )
     if not is_utf8(text):
         raise UserError(f"{where}: this is not UTF-8 text. Save it as UTF-8.")
     return text
@@ -196,7 +204,7 @@ def _json(path: epath.Path, key: str) -> Records:
             at, array = end, array or ""
 
 
-def _csv(path: epath.Path, kind: str, key: str) -> Records:
+def _csv(path: epath.Path, kind: str, keys: Sequence[str]) -> Records:
     """A table whose header shows its dialect: much of the world's spreadsheets write semicolons."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD))
     rest = lines(path)
@@ -208,9 +216,12 @@ def _csv(path: epath.Path, kind: str, key: str) -> Records:
     rows = csv.reader(itertools.chain([first], rest), strict=True, **dialect)
     try:
         header = [name.strip() for name in next(rows)]
-        names = header if key in header else [key if x.lower() == key else x for x in header]
-        text_of(dict.fromkeys(names, ""), key, f"{path}, in the header on line {line}")
-        require(names.count(key) == 1, f"{path} has several columns {key!r}. Rename the others.")
+        names = [x.lower() if x.lower() in set(keys) - set(header) else x for x in header]
+        for key in keys:
+            text_of(dict.fromkeys(names, ""), key, f"{path}, in the header on line {line}")
+            require(
+                names.count(key) == 1, f"{path} has several columns {key!r}. Rename the others."
+            )
         line = above + rows.line_num + 1
         for row in rows:
             if any(map(str.strip, row)) and row != header:  # which joined files repeat
@@ -223,18 +234,19 @@ def _csv(path: epath.Path, kind: str, key: str) -> Records:
         raise UserError(f"{path}, line {line}: {error}. {remedy or 'Check its quotes'}.") from error
 
 
-def _columns(path: epath.Path, kind: str, key: str) -> Records:
+def _columns(path: epath.Path, kind: str, keys: Sequence[str]) -> Records:
     import pyarrow.parquet
 
     with opened(path) as stream:
         file = stream if stream.seekable() else io.BytesIO(stream.read())
         if kind == "parquet":
             table = pyarrow.parquet.ParquetFile(file, buffer_size=PART_SIZE, pre_buffer=False)
-            schema, batches = table.schema_arrow, table.iter_batches(64, columns=[key])
+            schema, batches = table.schema_arrow, table.iter_batches(64, columns=list(keys))
         else:
             # Feather files hold the stream that `datasets` writes, behind eight bytes of their own.
             file.seek(8 if file.read(6) == b"ARROW1" else 0)
             schema = (batches := pyarrow.ipc.open_stream(file)).schema
-        text_of(dict.fromkeys(schema.names, ""), key, name := str(path))
-        values = (value for batch in batches for value in batch.column(key).to_pylist())
-        yield from (({key: value}, f"{name}, row {row}") for row, value in enumerate(values, 1))
+        for key in keys:
+            text_of(dict.fromkeys(schema.names, ""), key, name := str(path))
+        rows = (row for batch in batches for row in batch.select(keys).to_pylist())
+        yield from ((row, f"{name}, row {number}") for number, row in enumerate(rows, 1))

@@ -17,6 +17,7 @@ from langflow_jax.parallel import heartbeat
 Indices = Int[np.ndarray, " rows"]
 Tokens = Int[np.ndarray, "rows length"]
 Mask = Bool[np.ndarray, "rows length"]
+Spans = Int[np.ndarray, "rows 2"]
 Batch = tuple[Tokens, Mask | None]
 
 
@@ -36,6 +37,8 @@ class Rows:
     """UTF-8 bytes of text for each position that is not padding, BOS and EOS included."""
     labels: Callable[[Indices], Indices] | None = dataclasses.field(default=None, repr=False)
     """The class numbers of rows, where the data has labels."""
+    responses: Callable[[Indices], Spans] | None = dataclasses.field(default=None, repr=False)
+    """For pairs, where each row's response starts and ends. What precedes it is given."""
 
     def __len__(self) -> int:
         return self.count
@@ -48,6 +51,24 @@ class Rows:
         tokens, mask = self.take(indices)
         return tokens.astype(np.int32), mask
 
+    def given(self, indices: Indices) -> Mask | None:
+        """For pairs, true on the prompts."""
+        return self.responses and np.arange(self.length) < self.responses(indices)[:, :1]
+
+    def real(self, indices: Indices) -> Mask | None:
+        """For pairs, false on the EOS that fills a row after the response's own."""
+        return self.responses and np.arange(self.length) < self.responses(indices)[:, 1:]
+
+    def templates(self, indices: Indices) -> Tokens:
+        """For pairs, the prompts, with −1 after them."""
+        return np.where(np.asarray(self.given(indices)), self.read(indices)[0], -1)
+
+    def batch(self, indices: Indices) -> tuple:
+        """The tokens and the mask, then any labels, and then any given positions."""
+        labels = self.labels and self.labels(indices)
+        more = (labels, self.given(indices)) if self.responses else (labels,) if self.labels else ()
+        return *self.read(indices), *more
+
     def batches(self, order: Indices | None = None) -> Iterator[Batch]:
         """All the rows, or those in `order`, a million tokens or so at a time."""
         for chunk in chunks(len(self if order is None else order), self.length):
@@ -56,9 +77,11 @@ class Rows:
 
     def subset(self, chosen: Indices, mark: list, split: str) -> "Rows":
         """`mark` is JSON that tells this choice of rows from any other."""
+        responses = self.responses
         return dataclasses.replace(
             self,
             count=len(chosen),
+            responses=responses and (lambda indices: responses(chosen[indices])),
             take=lambda indices: self.take(chosen[indices]),
             fingerprint=storage.digest([self.fingerprint, *mark]),
             protocol=self.protocol | {"split": split},
@@ -69,6 +92,8 @@ class Rows:
         for batch in self.batches():
             for array in batch[: 1 + self.padded]:
                 content.update(np.ascontiguousarray(array).data)
+        if self.responses:
+            content.update(self.responses(np.arange(len(self))).astype("<i8").tobytes())
         return content.hexdigest()
 
     def save(self, folder: epath.PathLike) -> None:
@@ -87,9 +112,10 @@ class Rows:
                 np.lib.format.write_array_header_1_0(file, header)
                 for batch in self.batches():
                     file.write(np.asarray(batch[which], dtype).tobytes())
-        if self.labels:
-            with (folder / "labels.npy").open("wb") as file:
-                np.save(file, self.labels(np.arange(len(self))))
+        for name in _OF_EACH_ROW:
+            if values := getattr(self, name):
+                with (folder / f"{name}.npy").open("wb") as file:
+                    np.save(file, values(np.arange(len(self))))
         self.describe(folder)
 
     def describe(self, folder: epath.Path) -> None:
@@ -98,7 +124,8 @@ class Rows:
         storage.write_json(folder / "rows.json", about)
 
 
-SAVED = ("rows.json", "tokens.npy", "mask.npy", "labels.npy")
+_OF_EACH_ROW = ("labels", "responses")
+SAVED = ("rows.json", "tokens.npy", "mask.npy", *(f"{name}.npy" for name in _OF_EACH_ROW))
 """The files that `Rows.save` may write."""
 
 
@@ -108,8 +135,9 @@ def load_rows(folder: epath.PathLike) -> Rows:
     saved = storage.read_json(folder / "rows.json")
     checksum, tokens = saved.pop("checksum", None), map_array(folder / "tokens.npy")
     mask = map_array(folder / "mask.npy") if saved["padded"] else None
-    if (folder / "labels.npy").exists():
-        saved["labels"] = map_array(folder / "labels.npy").__getitem__
+    for name in _OF_EACH_ROW:
+        if (file := folder / f"{name}.npy").exists():
+            saved[name] = map_array(file).__getitem__
     if tokens.ndim == 2 and (mask is None or mask.shape == tokens.shape):
         rows = Rows(len(tokens), tokens.shape[1], take=_indexer(tokens, mask), **saved)
         if checksum is None or checksum == rows.checksum():

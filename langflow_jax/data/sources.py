@@ -9,10 +9,11 @@ from typing import Any
 
 from etils import epath
 
-from langflow_jax.data import hub, listing, python_docs, readers
+from langflow_jax import plugins, schema, tasks
+from langflow_jax.data import hub, listing, pairs, python_docs, readers
 from langflow_jax.data.config import FORMATS, DataConfig
 from langflow_jax.data.formats import format_of
-from langflow_jax.data.readers import Part
+from langflow_jax.data.readers import Part, Records
 from langflow_jax.errors import UserError, require
 from langflow_jax.io import storage
 
@@ -38,6 +39,20 @@ class Source:
     """Which of a folder's named splits this is, if it has any."""
     files: Sequence[epath.Path] = ()
     """Those of `paths` that the user has named, and that need no download."""
+    records: Callable[..., Records] | None = None
+    """If it has fields: its records, which need hold only the keys that are given."""
+    generated: Callable[[], Iterator[pairs.Pair]] | None = None
+    """The problems of a task."""
+
+    def read_pairs(self, config: DataConfig) -> Iterator[pairs.Pair]:
+        if self.generated:
+            return self.generated()
+        if not self.records:
+            raise UserError(
+                f"Pairs need JSON, a table, a data set or a task, and {config.path} is plain text."
+            )
+        found = self.records(*pairs.keys(config))
+        return (pair for record, where in found for pair in pairs.of_record(record, where, config))
 
 
 def open_source(
@@ -50,6 +65,8 @@ def open_source(
             lambda: ((paragraph, True) for paragraph in python_docs.paragraphs()),
             lambda: sum(1 for _ in python_docs.paragraphs()),
         )
+    if task := tasks.find_task(name):
+        return _from_task(task, "train" if split == "train" else "test")
     if match := _DATA_SET.fullmatch(name):
         if match[1] == "tfds":
             return _from_tfds(match[2], match[3] or split, config.field)
@@ -87,7 +104,7 @@ def choose_files(
 
 
 def is_files(name: str) -> bool:
-    return name != "python-docs" and not _DATA_SET.fullmatch(name)
+    return not (name == "python-docs" or name.startswith(tasks.PREFIX) or _DATA_SET.fullmatch(name))
 
 
 def from_files(paths: Sequence[epath.Path], config: DataConfig) -> Source:
@@ -104,13 +121,35 @@ def _from_paths(
     identity = [identity, config.field, config.unit]
     if config.revision > 1 or config.delimiter or config.format != "auto":
         identity += [config.delimiter, config.format]
+
+    def records(*keys: str) -> Records:
+        return (record for path in paths() for record in readers.records(path, config, *keys))
+
     return Source(
         identity,
         lambda: (part for path in paths() for part in readers.read_file(path, config)),
         lambda: sum(hub.count_documents(path, config) for path in paths()),
         paths,
-        ("format", *FORMATS.get(kind, ())),
+        follows := ("format", *FORMATS.get(kind, ())),
+        records=records if "field" in follows else None,
     )
+
+
+def _from_task(task: tasks.Task, split: str) -> Source:
+    """A cached copy serves for as long as the task's code is unchanged."""
+
+    def generated() -> Iterator[pairs.Pair]:
+        for prompt, response in task.pairs(split):
+            record, where = {"prompt": prompt, "response": response}, f"The task {task.name}"
+            prompt, response = (readers.text_of(record, key, where) for key in record)
+            yield pairs.Pair(prompt, response, where)
+
+    def read() -> Iterator[Part]:
+        raise UserError(f"The task {task.name} gives pairs, and cannot be mixed with plain text.")
+
+    code = plugins.source_digest(type(task).__mro__)
+    identity = [task.name, schema.to_dict(task), split, code]
+    return Source(identity, read, lambda: getattr(task, split), split=split, generated=generated)
 
 
 def _from_tfds(name: str, split: str, field: str) -> Source:
@@ -129,12 +168,15 @@ def _from_tfds(name: str, split: str, field: str) -> Source:
             f"it with `tfds build {name} --file_format=array_record`, or set TFDS_DATA_DIR."
         ) from error
 
-    def read() -> Iterator[Part]:
+    def each(*keys: str) -> Records:
         for start in range(0, len(records), 1024):
             batch = records.__getitems__(range(start, min(start + 1024, len(records))))
-            for index, record in enumerate(batch, start + 1):
-                where = f"tfds:{name}, record {index}"
-                yield " ".join(readers.text_of(record, f, where) for f in field.split("+")), True
+            yield from ((x, f"tfds:{name}, record {i}") for i, x in enumerate(batch, start + 1))
+
+    def read() -> Iterator[Part]:
+        for record, where in each():
+            yield " ".join(readers.text_of(record, f, where) for f in field.split("+")), True
 
     stamps = [storage.stamp(path) for path in listing.list_files(str(builder.data_path))]
-    return Source([stamps, split, field], read, lambda: len(records), follows=("field",))
+    identity, follows = [stamps, split, field], ("field", "prompt")
+    return Source(identity, read, lambda: len(records), follows=follows, records=each)

@@ -62,20 +62,34 @@ class HuggingFace(Tokenizer):
         self.vocab_size = max(self._size, self.eos_id + 1)
 
     @functools.cached_property
+    def _hidden(self) -> dict[str, str]:
+        """For each special token, the spelling under which the encoder knows it."""
+        reserved = {self.bos_id, self.eos_id, self.mask_id, self.pad_id, self.sep_id}
+        reserved |= {token["id"] for token in self._spec["added_tokens"] if token["special"]}
+        return {
+            token: f"\0<hidden-special-token-{index}>\0"
+            for index in reserved - {None}
+            if (token := self._decoder.id_to_token(index)) is not None
+        }
+
+    @functools.cached_property
+    def _swaps(self) -> tuple[re.Pattern, dict[str, str]]:
+        swaps = self._hidden | {hidden: token for token, hidden in self._hidden.items()}
+        longest_first = sorted(swaps, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)"), swaps
+
+    def swap_specials(self, text: str) -> str:
+        pattern, swaps = self._swaps
+        return pattern.sub(lambda match: swaps[match[0]], text)
+
+    @functools.cached_property
     def _encoder(self) -> Any:
         """A copy in which special tokens are respelt so that text does not match them.
 
         The library's `encode_special_tokens` is not enough: a Unigram or word-level model would
         still find them in its own vocabulary.
         """
-        spec, model = self._spec, self._spec["model"]
-        reserved = {self.bos_id, self.eos_id, self.mask_id, self.pad_id, self.sep_id}
-        reserved |= {token["id"] for token in spec["added_tokens"] if token["special"]}
-        hidden = {
-            token: f"\0<hidden-special-token-{index}>\0"
-            for index in reserved - {None}
-            if (token := self._decoder.id_to_token(index)) is not None
-        }
+        spec, model, hidden = self._spec, self._spec["model"], self._hidden
 
         def hide(token: str) -> str:
             return hidden.get(token, token)
@@ -109,6 +123,19 @@ class HuggingFace(Tokenizer):
             for spaced in _CLOSED_UP:
                 text = text.replace(spaced, spaced.strip())
         return text
+
+    def pieces(self) -> list[str]:
+        model, special = self._spec["model"], self._hidden
+        if model.get("type") == "WordLevel" or model.get("end_of_word_suffix"):
+            return []
+        tokens = (self._decoder.id_to_token(token) or "" for token in range(self.vocab_size))
+        tokens = ("" if token in special else token for token in tokens)
+        if within := model.get("continuing_subword_prefix"):
+            return [
+                x and (x.removeprefix(within) if x.startswith(within) else f" {x}") for x in tokens
+            ]
+        space = "Ġ" if '"ByteLevel"' in json.dumps(self._spec.get("decoder")) else "▁"
+        return [token.replace(space, " ") for token in tokens]
 
     def byte_lengths(self, ids: Ids) -> Ids:
         lengths = super().byte_lengths(ids)
@@ -166,6 +193,11 @@ class SentencePiece(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return decode_runs(ids, self._spellings, self._processor.decode)
+
+    def pieces(self) -> list[str]:
+        processor, none = self._processor, {*self._spellings, self.unk_id}
+        tokens = range(self.vocab_size)
+        return ["" if x in none else processor.id_to_piece(x).replace("▁", " ") for x in tokens]
 
     def _content(self) -> Any:
         pieces = self._processor.id_to_piece(list(range(len(self._processor))))

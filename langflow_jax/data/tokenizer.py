@@ -36,6 +36,20 @@ class Tokenizer(ABC):
     pad_id: int | None = None
     sep_id: int | None = None
     """Ends a padded row in place of EOS, as BERT's [SEP] does."""
+    chat_template: str | None = None
+
+    @property
+    def end_id(self) -> int:
+        """What ends a document that has a row to itself, or a response."""
+        return self.eos_id if self.sep_id is None else self.sep_id
+
+    def pieces(self) -> list[str]:
+        """Each token's spelling, with a space before a word's first, if any begins another."""
+        return []
+
+    def swap_specials(self, text: str) -> str:
+        """Exchanges each special token's spelling with text that `encode` reads as that token."""
+        return text
 
     @abstractmethod
     def encode(self, texts: Sequence[str]) -> list[Ids]:
@@ -86,6 +100,7 @@ class Tokenizer(ABC):
 
     def describe(self) -> dict[str, Any]:
         keys = "kind name fingerprint vocab_size bos_id eos_id mask_id unk_id pad_id sep_id"
+        keys += " chat_template" * bool(self.chat_template)
         return {key: getattr(self, key) for key in keys.split()}
 
     def save(self, folder: epath.PathLike) -> None:

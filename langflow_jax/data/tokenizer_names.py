@@ -15,6 +15,7 @@ from langflow_jax.io import storage
 _BUILT_IN = {"bytes": Bytes, "text8": Text8}
 _ROLES = ("bos", "eos", "mask", "unk", "pad", "sep")
 _CHOICES = "Use bytes, chars, text8, a Hub name, a tokenizer.json, a .model or sentencepiece:SIZE."
+TEMPLATE = "chat_template.jinja"
 WITH_FILES = {each.kind: each for each in (HuggingFace, SentencePiece, Characters)}
 FILES = (DESCRIPTION, *(kind.model_file for kind in WITH_FILES.values()))
 """All that `Tokenizer.save` may write."""
@@ -48,7 +49,11 @@ def get_tokenizer(name: str) -> Tokenizer:
         raise UserError(f"The tokenizer {path} does not exist. {_CHOICES}")
     if path.suffix == ".model":
         return SentencePiece(name, path.read_bytes())
-    return HuggingFace(name, path.read_bytes(), _declared_roles(path))
+    file = path.with_name("tokenizer_config.json")
+    config = storage.read_json(file) if file.exists() else {}
+    tokenizer = HuggingFace(name, path.read_bytes(), _declared_roles(config))
+    tokenizer.chat_template = _chat_template(path.with_name(TEMPLATE), config)
+    return tokenizer
 
 
 def load_tokenizer(folder: epath.PathLike) -> Tokenizer:
@@ -71,6 +76,7 @@ def load_tokenizer(folder: epath.PathLike) -> Tokenizer:
         tokenizer = HuggingFace(name, model, {role: saved[f"{role}_id"] for role in _ROLES})
     if tokenizer.fingerprint != saved["fingerprint"]:
         raise UserError(f"{file} is not the tokenizer that was saved there. Restore it.")
+    tokenizer.chat_template = saved.get("chat_template")
     return tokenizer
 
 
@@ -79,8 +85,9 @@ def _download(name: str) -> epath.Path:
 
     try:
         path = hf_hub_download(name, HuggingFace.model_file)
-        with contextlib.suppress(errors.EntryNotFoundError):
-            hf_hub_download(name, "tokenizer_config.json")
+        for beside in ("tokenizer_config.json", TEMPLATE):
+            with contextlib.suppress(errors.EntryNotFoundError):
+                hf_hub_download(name, beside)
     except (OSError, ValueError, errors.EntryNotFoundError) as error:
         raise UserError(
             f"The tokenizer {name!r} is not a file, and the Hugging Face Hub gave no "
@@ -89,9 +96,15 @@ def _download(name: str) -> epath.Path:
     return epath.Path(path)
 
 
-def _declared_roles(path: epath.Path) -> dict[str, Any]:
-    """The special tokens that transformers' tokenizer_config.json names, if one is alongside."""
-    file = path.with_name("tokenizer_config.json")
-    config = storage.read_json(file) if file.exists() else {}
+def _chat_template(file: epath.Path, config: dict[str, Any]) -> str | None:
+    """It has a file of its own, or else stands in the config, perhaps among several by name."""
+    found = file.read_text() if file.exists() else config.get("chat_template")
+    if isinstance(found, list):
+        return next((x["template"] for x in found if x["name"] == "default"), None)
+    return found
+
+
+def _declared_roles(config: dict[str, Any]) -> dict[str, Any]:
+    """The special tokens that transformers' tokenizer_config.json names."""
     tokens = {role: config.get(f"{role}_token") for role in _ROLES}
     return {role: t["content"] if isinstance(t, dict) else t for role, t in tokens.items() if t}

@@ -62,13 +62,21 @@ def guide(
 
 
 def sharpen(
-    logits: Float[Array, "... states"], temperature: float = 1.0, nucleus: float = 1.0
+    logits: Float[Array, "... states"],
+    temperature: float = 1.0,
+    nucleus: float = 1.0,
+    top_k: int = 0,
 ) -> Float[Array, "... states"]:
-    """Applies a temperature, then keeps the top tokens whose total mass is at most `nucleus`.
+    """Applies a temperature, keeps the `top_k` tokens, and of those a mass of at most `nucleus`.
 
-    The likeliest token is always kept.
+    The likeliest token is always kept. At a temperature of 0 it is the only one.
     """
+    if temperature == 0:
+        best = jnp.arange(logits.shape[-1]) == logits.argmax(-1, keepdims=True)
+        return jnp.where(best, jnp.zeros_like(logits), NEVER)
     logits = logits / temperature
+    if 0 < top_k < logits.shape[-1]:
+        logits = jnp.where(logits >= jax.lax.top_k(logits, top_k)[0][..., -1:], logits, NEVER)
     if nucleus == 1:
         return logits
     ranked = -jnp.sort(-logits, -1)

@@ -7,6 +7,8 @@ import numpy as np
 from jaxtyping import Int
 
 from langflow_jax.data import Rows, Tokenizer
+from langflow_jax.data.rows import chunks
+from langflow_jax.parallel import heartbeat
 
 NOTABLE_OVERLAP = 0.01
 
@@ -22,8 +24,12 @@ def choose_rows(total: int, count: int | None, seed: int) -> Int[np.ndarray, " r
 def _histogram(
     rows: Rows, chosen: np.ndarray | None, size: int, first: int = 0
 ) -> Int[np.ndarray, " vocabulary"]:
-    counts = np.zeros(size, np.int64)
-    for tokens, mask in rows.batches(chosen):
+    counts, chosen = np.zeros(size, np.int64), np.arange(len(rows)) if chosen is None else chosen
+    for chunk in chunks(len(chosen), rows.length):
+        heartbeat.beat()
+        tokens, mask = rows.read(chosen[chunk])
+        if (given := rows.given(chosen[chunk])) is not None:
+            mask = ~given & rows.real(chosen[chunk])
         real = tokens[:, first:] if mask is None else tokens[:, first:][mask[:, first:]]
         counts += np.bincount(real.ravel(), minlength=size)[:size]
     return counts
@@ -66,6 +72,8 @@ def warnings(figure: Mapping[str, Any]) -> list[str]:
             f"{unknown:,} of the {figure['tokens']:,} tokens are unknown to the tokenizer, and the "
             "text that they stand for is not paid for."
         )
+    if dropped := figure.get("protocol", figure).get("dropped_pairs"):
+        found.append(f"{dropped:,} pairs do not fit in a row, and are left out.")
     if unconverged(figure):
         found.append(
             f"Half the steps move this figure by {figure['half_steps']['change']:+.2f} nats, so "

@@ -16,7 +16,7 @@ import numpy as np
 from langflow_jax import distributed
 from langflow_jax.data import ZERO_SHOT, Rows, Tokenizer, get_tokenizer, open_evaluation
 from langflow_jax.errors import UserError, require
-from langflow_jax.evaluation import conditions, generation, journal, results, scorer
+from langflow_jax.evaluation import accuracy, conditions, generation, journal, results, scorer
 from langflow_jax.evaluation.reading import read_texts
 from langflow_jax.evaluation.results import Result
 from langflow_jax.io.workdir import Workdir
@@ -24,6 +24,7 @@ from langflow_jax.measure import Request
 from langflow_jax.options import IdleOption
 from langflow_jax.sampling import generate
 from langflow_jax.sampling.generate import Row
+from langflow_jax.sampling.prompts import needed
 
 if TYPE_CHECKING:
     from langflow_jax.model import Model
@@ -143,14 +144,18 @@ class _Evaluation:
             return
         model = next(models := self._models())
         data = self._data(model)
-        if not data and (r.likelihood or model.checkpoint.heldout):
+        if not data and (r.likelihood or r.accuracy or model.checkpoint.heldout):
             data = [model.rows()]
-        samplers = []
-        if r.generation:
-            samplers = [
+        self._check(model, data)
+        asked = r.calls or (() if r.likelihood else r.steps) or [None]
+        # Some samplers round their calls, so that two requests come to the same thing.
+        samplers = [
+            *dict.fromkeys(
                 generate.choose(model.spec, steps=calls, **r.sampling)
-                for calls in r.calls or (() if r.likelihood else r.steps) or [None]
-            ]
+                for calls in (asked if r.generation or r.accuracy else ())
+            )
+        ]
+        if r.generation:
             tokenizer = self._tokenizer(model)
             require(
                 tokenizer or r.scorer == "none",
@@ -170,16 +175,44 @@ class _Evaluation:
                     what = "{data} ({split})".format(**rows.protocol)
                     log.info("Scoring %s%s rows of %s", at, f"{count:,}", what)
                     yield self._likelihood(model, rows, steps)
-            # Some samplers round their calls, so that two requests come to the same thing.
-            for how in dict.fromkeys(samplers):
+            for rows, how in itertools.product(data if r.accuracy else (), samplers):
+                log.info("Answering %s%s in %d calls", at, rows.protocol["data"], how.steps)
+                yield self._accuracy(model, rows, how)
+            for how in samplers if r.generation else ():
                 log.info("Sampling %s%s rows in %d calls each", at, f"{num:,}", how.steps)
                 runner, identity = model.runner(r.batch_size), model.checkpoint.fingerprint
                 drawn = generation.draw(runner, num, how, r.seed, identity)
-                made = generation.protocol(how)
-                made |= {"objective": model.spec.objective.name, "seed": r.seed}
-                made |= model.checkpoint.origin
-                made["dtype"] = model.spec.network.compute_dtype.name
-                yield judge(drawn, [generate.show(row, tokenizer) for row in drawn], made)
+                texts = [generate.show(row, tokenizer) for row in drawn]
+                yield judge(drawn, texts, self._made(model, how))
+
+    def _check(self, model: Model, data: list[Rows]) -> None:
+        require(
+            not (self.request.generation and model.layout),
+            "This model answers prompts, and has not learned to write any. Use --metrics accuracy.",
+        )
+        for rows in data:
+            model.checkpoint.require_layout(rows)
+            if self.request.accuracy:
+                accuracy.task_of(rows)
+                require(
+                    rows.responses,
+                    f"Accuracy needs pairs, and {rows.protocol['data']} is read as plain text. "
+                    "Train with data.prompt or on a task, or use lm-evaluation-harness.",
+                )
+
+    def _made(self, model: Model, how: generate.Sampling) -> dict[str, Any]:
+        made = {"objective": model.spec.objective.name, "seed": self.request.seed}
+        dtype = {"dtype": model.spec.network.compute_dtype.name}
+        return generation.protocol(how) | made | model.checkpoint.origin | dtype
+
+    def _accuracy(self, model: Model, rows: Rows, how: generate.Sampling) -> Result:
+        r, tokenizer, sketch = self.request, needed(model.tokenizer), model.checkpoint.trained_on()
+        result = accuracy.measure(model.runner(r.batch_size), rows, tokenizer, how, r.rows, r.seed)
+        sampled = {"sampled_from": len(rows)} if result["rows"] < len(rows) else {}
+        result["protocol"] = rows.protocol | self._made(model, how) | sampled
+        result["overlap"] = sketch and sketch.overlap(rows, tokenizer)
+        result["warnings"] = conditions.warnings(result)
+        return {"metric": "accuracy", **result, "data_id": rows.fingerprint}
 
     def _likelihood(self, model: Model, rows: Rows, steps: int | None) -> Result:
         names = ("estimator", "rows", "seed", "self_conditioning", "batch_size")

@@ -55,6 +55,8 @@ class Likelihood:
     row_tokens: Int[np.ndarray, " rows"] = dataclasses.field(repr=False)
     texts: list[dict[str, float]] | None = None
     """Where texts were scored: the `index`, `nll` and `tokens` of each."""
+    response_nll: float | None = None
+    """For pairs: nats for a whole response. `tokens` are then the responses', with one end each."""
 
     @property
     def ppl(self) -> float:
@@ -82,10 +84,11 @@ def score_batch(
     mask: Bool[Array, "batch length"] | None,
     names: Int[Array, " batch"],
     repeats: Int[Array, " batch"],
+    given: Bool[Array, "batch length"] | None = None,
 ) -> Terms:
     """Each row's terms and its count of scored `tokens`. Its noise follows its name and repeat."""
     keys = jax.vmap(jax.random.fold_in)(randomness.row_keys(jax.random.key(seed), names), repeats)
-    batch, objective = Batch(tokens, mask, keys), spec.objective
+    batch, objective = Batch(tokens, mask, keys, given), spec.objective
     spec.check_length(tokens.shape[1])
     model = spec.bind(spec.for_inference(weights))
     terms = objective.estimators[estimator].nll(model, batch, scoring)
@@ -194,6 +197,8 @@ def estimate(
     first, *halving = _score(runner, rows, names, estimator, check_seed(seed), passes, size, work)
 
     tokens = first.pop("tokens")[:count].astype(np.int64)
+    if rows.responses:  # The EOS that fills a row is paid for, but is too easy to count.
+        tokens = np.minimum(tokens, np.diff(rows.responses(chosen))[:, 0])
     require(
         tokens.any(), "There is nothing to score: this model does not score a row's first token."
     )
@@ -215,7 +220,7 @@ def estimate(
         nll=float(nats.sum() / scored),
         stderr=max(ratio_stderr(nats, tokens), mc_stderr),
         mc_stderr=mc_stderr,
-        kind=method.kind,
+        kind=method.kind if runner.spec.learns_given() or not rows.responses else "not_a_bound",
         estimator=estimator,
         tokens=scored,
         rows=count,
@@ -227,6 +232,7 @@ def estimate(
         protocol=protocol,
         row_nats=nats,
         row_tokens=tokens,
+        response_nll=float(nats.mean()) if rows.responses else None,
     )
 
 
@@ -245,12 +251,16 @@ def _score(
     identity: Any,
 ) -> list[Results]:
     """The results of each pass, which is some row indices, their repeat numbers and a scoring."""
+    objective = runner.spec.objective
+    causal = objective.left_to_right and objective.estimators[estimator].kind == "exact"
 
     def inputs(indices: np.ndarray, repeats: np.ndarray, jobs: np.ndarray) -> tuple:
         named = indices[jobs] if names is None else names[indices[jobs]]
         tokens, mask = rows.read(indices[jobs])
         runner.spec.vocabulary.check(tokens if mask is None else tokens[mask])
-        return tokens, mask, np.uint32(named), np.uint32(repeats[jobs])
+        if causal and rows.responses:  # Its response has ended at the first EOS.
+            mask = rows.real(indices[jobs])
+        return tokens, mask, np.uint32(named), np.uint32(repeats[jobs]), rows.given(indices[jobs])
 
     results, total = [], sum(len(indices) for indices, _, _ in passes)
     with journal.until_finished(), runner.bar(total, "row") as bar:

@@ -33,6 +33,8 @@ class Vocabulary:
     """The tokenizer's own mask token, if it has one. It never occurs in data."""
     classes: tuple[str, ...] = ()
     """The labels that the model can be asked for."""
+    paired: bool = False
+    """Whether it is trained on prompts, which are given, and on their responses."""
 
     def check(self, ids: Int[np.ndarray, "..."]) -> None:
         """Refuses ids that the model cannot take. On a device they would be clamped silently."""
@@ -97,6 +99,17 @@ class LanguageModel(nnx.Module):
     def mask_id(self) -> int | None:
         """The state that stands for an undecided token, if there is one."""
         return None
+
+    def expect_given(self, rngs: nnx.Rngs) -> None:
+        """Prepares a new model that would not read given tokens to be trained on pairs."""
+        self.reads_given = True
+
+    def guess(self, batch: Batch, position: Int[Array, " batch"]) -> Float[Array, "batch states"]:
+        """The logits at one position of each row, from the given tokens alone and in one call.
+
+        They choose how a prompt's last word is spelt. Without this method all spellings are alike.
+        """
+        return jnp.zeros((len(position), 1))
 
     def features(self, batch: Batch, level: Float[Array, " batch"]) -> Stream:
         """The transformer's output for the batch, noised to a level from 0 (least) to 1."""

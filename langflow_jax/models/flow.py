@@ -5,7 +5,8 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from flax import nnx
+from jaxtyping import Array, Float, Int
 
 from langflow_jax.continuous.noising import Gamma, Latent, noise
 from langflow_jax.models.base import Batch, LanguageModel, Positions, Tokens
@@ -53,7 +54,12 @@ class FlowModel(LanguageModel):
         """The transformer's input at given positions: their embeddings, at the lowest γ."""
         e = replicate(self.table())[tokens]
         low = jax.lax.stop_gradient(self.gamma(jnp.zeros(len(e))))
-        return self.inputs(noise(e, low, jnp.zeros_like(e)), low, e)
+        x = self.inputs(noise(e, low, jnp.zeros_like(e)), low, e)
+        return x + self.clean_flag[...] if self.marks_given else x
+
+    def expect_given(self, rngs: nnx.Rngs) -> None:
+        self.reads_given = self.marks_given = True
+        self.clean_flag = nnx.Param(jax.random.normal(rngs.params(), (self.backbone.config.width,)))
 
     def denoiser(
         self,
@@ -70,6 +76,17 @@ class FlowModel(LanguageModel):
             return Denoiser(self, head, EVERYTHING, dropout_keys)
         given = None if batch.given is None else (batch.given, self.clean(batch.tokens))
         return Denoiser(self, head, batch.attention_mask, dropout_keys, given)
+
+    def guess(self, batch: Batch, position: Int[Array, " batch"]) -> Float[Array, "batch states"]:
+        # A model that reads only z finds the given tokens there, under little noise.
+        denoiser = self.denoiser(batch if self.reads_given else None)
+        gamma = self.gamma(jnp.full(len(position), 0.9 if self.reads_given else 0.2))
+        e = denoiser.table[batch.tokens] * ~batch.scored[..., None]
+        elsewhere = jnp.arange(e.shape[1]) != position[:, None]
+        epsilon = (
+            randomness.normal(batch.keys, *e.shape[1:]) * (batch.scored & elsewhere)[..., None]
+        )
+        return denoiser.logits(noise(e, gamma, epsilon), gamma, jnp.zeros_like(e)).at(position)
 
     def features(self, batch: Batch, level: Float[Array, " batch"]) -> Stream:
         denoiser, gamma = self.denoiser(batch), self.gamma(level)

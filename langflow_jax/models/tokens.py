@@ -85,6 +85,22 @@ class TokenModel(LanguageModel):
         """For sampling such rows: any self-conditioning then comes from the last `predict`."""
         return self
 
+    def guess(self, batch: Batch, position: Int[Array, " batch"]) -> Float[Array, "batch states"]:
+        if self.mask_id is not None:
+            xt = batch.keep_given(jnp.full_like(batch.tokens, self.mask_id))
+            return self.predict(xt, batch.scored.mean(1)).at(position)
+        # At t = 1 it would take the given tokens for noise. The position itself shows BOS, which
+        # tells nothing about any other token.
+        t, bos = jnp.full(len(position), 0.5), batch.tokens[:, :1]
+        here = jnp.arange(batch.tokens.shape[1]) == position[:, None]
+        xt = jnp.where(here, bos, self.corrupt(batch, 2 * t, batch.keys))
+        logits = self.predict(xt, t).at(position)
+        return jnp.where(jnp.arange(logits.shape[1]) == bos, draws.NEVER, logits)
+
     def features(self, batch: Batch, level: Float[Array, " batch"]) -> Stream:
         xt = self.corrupt(batch, level, batch.keys)
         return self.predict(xt, level, batch.attention_mask).features
+
+
+class AbsorbingModel(TokenModel):
+    """Its `predict` gives the logits of x₀ at each masked position, from the whole row."""

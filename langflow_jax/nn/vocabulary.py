@@ -154,6 +154,11 @@ class Logits(NamedTuple):
             return walk(_narrow_expectation, (head, table), (self.features,), len(bias), where)
         return self.map(expectation, shared=(table,), where=where)
 
+    def at(self, position: Int[Array, " batch"]) -> Float[Array, "batch vocabulary"]:
+        """Those of one position in each row."""
+        features = jnp.take_along_axis(self.features, position[:, None, None], 1, mode="clip")
+        return self.head(features[:, 0])
+
     def argmax(self) -> Int[Array, "batch length"]:
         """The likeliest token."""
         return self.map(lambda logits: jnp.argmax(logits, -1).astype(jnp.int32))

@@ -36,6 +36,9 @@ class AutoregressiveModel(TokenModel):
         features, head = self(rows, None, AttentionMask(causal=True), dropout_keys)
         return Logits(features[:, :-1], head)
 
+    def guess(self, batch: Batch, position: Int[Array, " batch"]) -> Float[Array, "batch states"]:
+        return self.next_tokens(batch.tokens).at(position - 1)
+
     def features(self, batch: Batch, level: Float[Array, " batch"]) -> Stream:
         return self(batch.tokens, None, AttentionMask(causal=True)).features
 

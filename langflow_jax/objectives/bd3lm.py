@@ -79,6 +79,10 @@ class BlockModel(TokenModel):
         )
         return Logits(features[:, :length], self.head())
 
+    def guess(self, batch: Batch, position: Int[Array, " batch"]) -> Float[Array, "batch states"]:
+        xt = batch.keep_given(jnp.full_like(batch.tokens, jnp.array(self.mask_id)))
+        return self.two_streams(xt, xt).at(position)
+
     def features(self, batch: Batch, level: Float[Array, " batch"]) -> Stream:
         xt = self.corrupt(batch, level, batch.keys)
         return self.two_streams(xt, batch.tokens, batch.mask).features

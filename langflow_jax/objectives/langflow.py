@@ -194,7 +194,6 @@ class GumbelModel(LogitTermModel):
     ) -> None:
         self.method, self.embedding, (size, dimension) = method, embedding, embedding.shape
         self.self_conditioned = method.self_conditioning > 0
-        self.reads_given = self.marks_given = method.context > 0
         self.backbone = network.build(rngs)
         self.output = Output(size, network.width, network.tie_head)
         usual = math.log(dimension / (2 * math.log(size)))
@@ -202,8 +201,8 @@ class GumbelModel(LogitTermModel):
             usual if method.loc is None else method.loc, method.scale, math.log(size)
         )
         self.ramp = Inherited(jnp.float32(0))
-        if self.marks_given:
-            self.clean_flag = nnx.Param(jax.random.normal(rngs.params(), (network.width,)))
+        if method.context:
+            self.expect_given(rngs)
 
     def table(self) -> Table:
         return normalise(self.embedding[...]) if self.method.normalise else self.embedding[...]

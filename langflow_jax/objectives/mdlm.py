@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from langflow_jax.discrete import masking, schedule
 from langflow_jax.errors import require
 from langflow_jax.models.base import Batch, Positions, Tokens, Vocabulary
-from langflow_jax.models.tokens import TokenModel, absorbing, per_token
+from langflow_jax.models.tokens import AbsorbingModel, absorbing, per_token
 from langflow_jax.nn.attention import EVERYTHING, AttentionMask
 from langflow_jax.nn.layers import Stream, Time, linear
 from langflow_jax.nn.transformer import TransformerConfig
@@ -20,6 +20,7 @@ from langflow_jax.nn.vocabulary import Logits, cross_entropy
 from langflow_jax.objectives.base import DiscreteDiffusion, Loss, Scoring, StepInfo, Terms
 from langflow_jax.parallel import randomness
 from langflow_jax.parallel.randomness import Keys
+from langflow_jax.sampling import ranked
 from langflow_jax.sampling.base import Sampler, Watch
 from langflow_jax.sampling.discrete import TokenSampler, undecided
 
@@ -29,7 +30,7 @@ def weighted_cross_entropy(logits: Array, x0: Array, weight: Array) -> Array:
     return weight * cross_entropy(logits, x0)
 
 
-class MaskedModel(TokenModel):
+class MaskedModel(AbsorbingModel):
     """SUBS: the mask is never predicted, and visible tokens are copied, so the head skips them."""
 
     memory: jax.Ref | None = None
@@ -97,7 +98,7 @@ class MDLM(DiscreteDiffusion[MaskedModel]):
 
     @property
     def samplers(self) -> Sequence[Sampler]:
-        return Unmasking(), FirstHitting(), Uncached()
+        return Unmasking(), FirstHitting(), Uncached(), *(cls() for cls in ranked.SAMPLERS)
 
     def build(
         self, network: TransformerConfig, vocabulary: Vocabulary, rngs: nnx.Rngs

@@ -101,9 +101,12 @@ def measure(config: Config, work: tuple[str, ...] = WORK, seconds: float = 3.0) 
         step = fitting.fit(config, mesh, spec, padded=False)
         cost = {"peak_bytes": step.peak_bytes, "compile_seconds": time.perf_counter() - start}
 
+        given = np.broadcast_to(np.arange(rows.shape[1]) < rows.shape[1] // 2, rows.shape)
+        prompts = sharding.put_rows((None, given), mesh) if spec.vocabulary.paired else ()
+
         def update() -> Any:
             nonlocal state
-            state, metrics = step.update(state, tokens, None)
+            state, metrics = step.update(state, tokens, None, *prompts)
             return metrics
 
         flops = tuple(x / rows.size / 1e6 for x in step_flops(spec, config))

@@ -63,7 +63,8 @@ def planned_spec(config: Config, classes: tuple[str, ...] = ()) -> ModelSpec:
     else:
         tokenizer = get_tokenizer(data.tokenizer)
         size, mask_id = tokenizer.vocab_size, tokenizer.mask_id
-    return ModelSpec(config.method, config.model, Vocabulary(size, data.length, mask_id, classes))
+    vocabulary = Vocabulary(size, data.length, mask_id, classes, data.paired)
+    return ModelSpec(config.method, config.model, vocabulary)
 
 
 def traffic(weight_bytes: int, data: int, fsdp: int, slices: int, parts: int) -> dict[str, int]:
@@ -87,7 +88,7 @@ def make_plan(config: Config, topology: Topology) -> Plan:
     # cuDNN cannot be traced without a GPU, and stores what splash attention does.
     with as_on_tpu():
         spec = planned_spec(config)
-        steps = Candidates(spec, config, mesh, padded=config.data.packing == "padded")
+        steps = Candidates(spec, config, mesh, padded=config.data.layout == "padded")
         parts = steps.propose(room)
         working = steps.estimate(parts)
         flops = step_flops(spec, steps.with_parts(parts), mesh)

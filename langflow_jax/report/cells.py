@@ -104,6 +104,7 @@ FIGURES: dict[str, Columns] = {
         "Kind": kind,
         "Nats a token": with_error("nll", 4, "stderr"),
         "Perplexity": perplexity,
+        "Nats a response": with_error("response_nll", 3),
         "Bits a byte": with_error("bits_per_byte", 3),
         "MC error": with_error("mc_stderr", 4),
         "At half the steps": half_steps,
@@ -116,10 +117,17 @@ FIGURES: dict[str, Columns] = {
         "MAUVE": with_error("mauve", 3),
         "Samples": counted("samples"),
     },
+    "accuracy": {
+        "Accuracy": with_error("accuracy", 3),
+        "Prompts": counted("rows"),
+        "Judged by": lambda entry: entry["judge"],
+    },
 }
+_SAMPLING: Columns = {"Calls": counted("calls"), "Sampler": sampler, "Weights": weights}
 SETTINGS: dict[str, Columns] = {
     "likelihood": {"Estimator": estimator, "Weights": weights},
-    "generation": {"Calls": counted("calls"), "Sampler": sampler, "Weights": weights},
+    "generation": _SAMPLING,
+    "accuracy": _SAMPLING,
 }
 CONDITIONS: Columns = {
     "Training seed": lambda entry: entry.get("training_seed"),

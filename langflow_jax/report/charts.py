@@ -1,6 +1,7 @@
 """What each chart of the report shows. Like a table, a chart holds one protocol."""
 
 import collections
+import operator
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -54,6 +55,10 @@ class Charts:
         if losses:
             note = "Each objective has its own, so losses cannot be compared"
             yield Chart("Training loss", note, STEP, "loss", losses)
+        answered = [entry for subject in self.subjects for entry in subject.answered]
+        for group in grouped(answered, operator.itemgetter("data_id")).values():
+            lines = self._lines(group, "step", "accuracy", lambda entry: ())
+            yield Chart("Held-out accuracy", cells.data(group[0]), STEP, "accuracy", lines)
         monitored = [entry for subject in self.subjects for entry in subject.monitored]
         for group in grouped(per_same_tokens(monitored), protocol).values():
             lines = self._lines(group, "step", "nll", _estimate)
@@ -98,11 +103,17 @@ class Charts:
                 lines = self._lines(stepped, "step", "nll", _estimate)
                 yield Chart("Likelihood of each checkpoint", caption, STEP, NATS, lines)
             return
+        if table.metric == "accuracy":
+            lines = self._lines(_latest(table.entries), "calls", "accuracy", _sampler)
+            yield Chart("Accuracy against calls", caption, CALLS, "accuracy", lines, "x")
+            if several:
+                lines = self._lines(stepped, "step", "accuracy", _with_calls)
+                yield Chart("Accuracy of each checkpoint", caption, STEP, "accuracy", lines)
+            return
 
         real = [entry for entry in table.entries if entry["model"] == cells.REAL][-1:]
         made = [entry for entry in table.entries if entry["model"] != cells.REAL]
-        last = {entry["model"]: entry.get("step") for entry in made}
-        latest = [entry for entry in made if entry.get("step") == last[entry["model"]]]
+        latest = _latest(made)
         y, name = ("entropy", "Entropy") if made[0]["gen_ppl"] is None else ("gen_ppl", GEN_PPL)
         level = [Series(cells.REAL, GREY, None, [x[y]], style="dashed") for x in real]
         if y == "gen_ppl":
@@ -113,8 +124,18 @@ class Charts:
         if lines := self._lines([x for x in latest if "calls" in x], "calls", y, _sampler):
             yield Chart(f"{name} against calls", caption, CALLS, name, lines + level, "xy")
         if several:
-            lines = self._lines(stepped, "step", y, lambda x: (*_sampler(x), f"{x['calls']} calls"))
+            lines = self._lines(stepped, "step", y, _with_calls)
             yield Chart(f"{name} of each checkpoint", caption, STEP, name, lines + level, "y")
+
+
+def _latest(entries: list[Entry]) -> list[Entry]:
+    """Those of each model's last checkpoint."""
+    last = {entry["model"]: entry.get("step") for entry in entries}
+    return [entry for entry in entries if entry.get("step") == last[entry["model"]]]
+
+
+def _with_calls(entry: Entry) -> tuple:
+    return *_sampler(entry), f"{entry['calls']} calls"
 
 
 def _raw(entry: Entry) -> str | None:

@@ -23,7 +23,9 @@ class Frame(NamedTuple):
 
 def denoising(model: Model, calls: int) -> list[Frame]:
     how = generate.choose(model.spec, steps=calls)
-    return lay_out(generate.trajectories(model.runner(), 1, how).tokens[0], model.tokenizer)
+    templates = model.rows().templates if model.layout else None
+    trace = generate.trajectories(model.runner(), 1, how, 0, templates).tokens[0]
+    return lay_out(trace, model.tokenizer)
 
 
 def lay_out(trace: Int[np.ndarray, "frames length"], tokenizer: Tokenizer | None) -> list[Frame]:

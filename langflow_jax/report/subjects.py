@@ -28,6 +28,8 @@ class Subject:
     """The lines of a run's `metrics.jsonl`."""
     monitored: list[Entry] = dataclasses.field(default_factory=list)
     """The held-out figures among them."""
+    answered: list[Entry] = dataclasses.field(default_factory=list)
+    """The held-out accuracies among them."""
 
     def latest(self, key: str) -> Record | None:
         return next((record for record in reversed(self.records) if key in record), None)
@@ -62,7 +64,21 @@ def _subject(name: str, path: str) -> Subject:
         objective_class(record["config"]["objective"])  # The tables ask which tokens it scores.
     seed = record["config"]["seed"]
     entries = [cells.flat(result, model=name, training_seed=seed) for result in found]
-    return Subject(name, path, entries, records, _monitored(name, workdir, records))
+    return Subject(
+        name, path, entries, records, *(f(name, workdir, records) for f in (_monitored, _answered))
+    )
+
+
+def _heldout(record: Record) -> Entry:
+    return {key.removeprefix("heldout/"): x for key, x in record.items() if "heldout/" in key}
+
+
+def _answered(name: str, workdir: Workdir, records: list[Record]) -> list[Entry]:
+    if not (records := [record for record in records if "heldout/accuracy" in record]):
+        return []
+    rows = load_rows(workdir.heldout)
+    shared = rows.protocol | {"model": name, "data_id": rows.fingerprint}
+    return [shared | _heldout(record) | {"step": record["step"]} for record in records]
 
 
 def _monitored(name: str, workdir: Workdir, records: list[Record]) -> list[Entry]:
@@ -84,7 +100,7 @@ def _monitored(name: str, workdir: Workdir, records: list[Record]) -> list[Entry
     }
     return [
         shared
-        | {key.removeprefix("heldout/"): x for key, x in record.items() if "heldout/" in key}
+        | {key: x for key, x in _heldout(record).items() if "accuracy" not in key}
         | {"step": record["step"], "ppl": perplexity(record["heldout/nll"])}
         | {"examples": record.get("samples", [])}
         for record in records

@@ -21,7 +21,7 @@ _CSV_COLUMNS = """objective step weights dtype kind nll stderr mc_stderr ppl bit
 half_steps_change half_steps_stderr estimator steps self_conditioning tokens rows gen_ppl
 gen_ppl_stderr entropy entropy_stderr repetition repetition_stderr mauve samples calls sampler
 scorer seed data split tokenizer packing length separator detokeniser data_id during_training sample
-training_seed overlap unknown_tokens warnings
+training_seed overlap unknown_tokens warnings response_nll accuracy accuracy_stderr judge
 """
 
 
@@ -34,8 +34,10 @@ def grouped(entries: Iterable[Entry], key: Callable[[Entry], Any]) -> dict[Any, 
 
 def protocol(entry: Entry) -> tuple:
     """Equal for figures that can be compared. `data_id` covers tokenizer, packing and length."""
+    sample = entry["seed"] if "sampled_from" in entry else None
+    if entry["metric"] == "accuracy":
+        return False, 2, entry["data_id"], entry["rows"], sample
     if entry["metric"] == "likelihood":
-        sample = entry["seed"] if "sampled_from" in entry else None
         # Without BOS, a first token that one model does not score is text that it does not pay for.
         during = entry.get("during_training", False)
         return during, 0, entry["data_id"], entry["rows"], sample, entry["tokens"]
@@ -109,7 +111,7 @@ def compare(entries: list[Entry]) -> list[Table]:
             group.sort(key=lambda x: (x["kind"] == "not_a_bound" or unconverged(x), x["nll"]))
         else:
             group.sort(key=lambda x: (x["model"], x.get("step", 0), x.get("calls", 0)))
-            real = {x["real"]["samples"]: cells.real_entry(x) for x in group if x["real"]}
+            real = {x["real"]["samples"]: cells.real_entry(x) for x in group if x.get("real")}
             group += [real[count] for count in sorted(real)]
         tables.append(Table(len(tables) + 1, group))
     return tables

@@ -12,6 +12,8 @@ from langflow_jax.options import Idle, idle_if
 
 Model = TypeVar("Model", bound=LanguageModel)
 
+COLDEST = 1e-6
+
 
 class Watch(Protocol):
     """Is shown the state at each network call, for a trajectory."""
@@ -28,7 +30,10 @@ def check_size(**options: float) -> None:
 
 
 def check_temperature(temperature: float) -> None:
-    require(1e-6 <= temperature <= 1e6, "The temperature must be positive: from 1e-6 to 1e6.")
+    require(
+        temperature == 0 or COLDEST <= temperature <= 1e6,
+        "The temperature must be positive, from 1e-6 to 1e6, or 0 for greedy decoding.",
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

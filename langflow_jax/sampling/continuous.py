@@ -20,7 +20,7 @@ from langflow_jax.nn.vocabulary import cross_entropy
 from langflow_jax.options import Idle, idle_if
 from langflow_jax.parallel import randomness
 from langflow_jax.parallel.randomness import Keys
-from langflow_jax.sampling.base import Sampler, Watch, check_size, check_temperature
+from langflow_jax.sampling.base import COLDEST, Sampler, Watch, check_size, check_temperature
 
 Guide = Callable[[Prediction], Float[Array, " batch"]]
 
@@ -57,7 +57,7 @@ class FlowSampler(Sampler[FlowModel]):
     model_type: ClassVar[type[LanguageModel]] = FlowModel
 
     temperature: float = 1.0
-    """Divides the logits."""
+    """Divides the logits. At 0, each call moves towards the likeliest tokens."""
     grid: Literal["", "ends", "midpoints"] = ""
     """Noise levels from end to end of the schedule (`ends`), or at its parts' `midpoints`."""
     warmth: float = 1.0
@@ -102,7 +102,7 @@ class FlowSampler(Sampler[FlowModel]):
     ) -> Tokens:
         """Carries z through these levels of u to tokens."""
         denoiser = model.denoiser(
-            batch if model.reads_given else None, temperature=self.temperature
+            batch if model.reads_given else None, temperature=self.temperature or COLDEST
         )
         guides: list[Guide] = [self.guide] if self.guide else []
         if batch.given is not None and not model.reads_given:

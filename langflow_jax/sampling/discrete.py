@@ -62,20 +62,26 @@ class TokenSampler(Sampler[Model]):
     model_type: ClassVar[type[LanguageModel]] = TokenModel
 
     temperature: float = 1.0
-    """Divides the logits."""
+    """Divides the logits. 0 takes the likeliest token."""
     nucleus: float = 1.0
     """Top-p: draws only from the likeliest tokens whose total probability is at most this."""
+    top_k: int = 0
+    """Draws only from this many of the likeliest tokens. 0 takes all."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_temperature(self.temperature)
         require(0 < self.nucleus <= 1, "The nucleus must be above 0 and at most 1.")
+        require(self.top_k >= 0, "The option top_k must not be negative.")
+
+    def sharpen(self, logits: Float[Array, "... states"]) -> Float[Array, "... states"]:
+        return draws.sharpen(logits, self.temperature, self.nucleus, self.top_k)
 
     def draw(self, logits: Logits, keys: Key[Array, "batch ..."], where: Where = None) -> Tokens:
         """A token for each position, or each in `where`, from a key for each row or position."""
 
         def draw(logits: Array, keys: Array) -> Array:
-            return draws.categorical(draws.sharpen(logits, self.temperature, self.nucleus), keys)
+            return draws.categorical(self.sharpen(logits), keys)
 
         keys = position_keys(keys, logits.features.shape[1]) if keys.ndim == 1 else keys
         return logits.map(draw, keys, where=where)
@@ -96,9 +102,10 @@ class TokenSampler(Sampler[Model]):
             tables: tuple[Head, Kernel], x: Array, span: Span, keys: Array, *features: Array
         ) -> Array:
             head, kernel = tables
-            # Only the class's branch is cut to the nucleus: guidance would divide by the zeros.
-            cuts = zip(features, (self.nucleus, 1), strict=False)
-            ps = [jax.nn.softmax(draws.sharpen(head(f), self.temperature, cut)) for f, cut in cuts]
+            # Only the class's branch is cut short: guidance would divide by the zeros.
+            own, *others = (head(x) for x in features)
+            plain = (draws.sharpen(logits, self.temperature or 1) for logits in others)
+            ps = list(map(jax.nn.softmax, [self.sharpen(own), *plain]))
             steps = [posterior(kernel, p, x, span) for p in ps]
             # Where p rules out every way to x, as it can for an unmasked token, the token stays.
             new = draws.categorical(draws.guide(*steps, weight=self.guidance), keys)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -20,11 +20,15 @@ from langflow_jax.nn.weights import Weights
 from langflow_jax.options import refuse_idle
 from langflow_jax.parallel import randomness, sharding
 from langflow_jax.parallel.batching import Runner, check_seed
+from langflow_jax.sampling import healing
 from langflow_jax.sampling.base import Sampler
-from langflow_jax.sampling.prompts import Row
+from langflow_jax.sampling.prompts import Row, Template
 
 if TYPE_CHECKING:
     from langflow_jax.spec import ModelSpec
+
+Templates = Callable[[Int[np.ndarray, " rows"]], Int[np.ndarray, "rows length"]]
+"""For the numbers of some samples, their given tokens, with −1 where the model is to write."""
 
 NEUTRAL = ("temperature", "nucleus", "noise", "warmth")
 """At 1 these change nothing, so every sampler takes them so, and one command serves them all."""
@@ -146,36 +150,65 @@ def sample_batch(
     return sharding.replicate((shown.swapaxes(0, 1), latents.swapaxes(0, 1)))
 
 
-def _batches(
-    runner: Runner[ModelSpec],
-    count: int,
-    sampling: Sampling,
-    seed: int,
-    template: Row | None,
-    record: bool,
-) -> Iterator[Any]:
+def check_number(count: int) -> None:
     require(
         isinstance(count, int | np.integer) and count > 0,
         f"The number of samples must be a positive whole number, not {count!r}.",
     )
     limits.check_count("The number of samples", count, limits.SAMPLES)
-    row = np.full(sampling.length, -1, np.int32) if template is None else np.int32(template)
-    size, mask_id = runner.spec.vocabulary.size, runner.spec.abstract.mask_id
-    prompted = bool((row >= 0).any())
+
+
+def templates_of(
+    prompts: Sequence[Template],
+    each: int,
+    runner: Runner[ModelSpec],
+    sampling: Sampling,
+    seed: int,
+    tokenizer: Tokenizer | None,
+) -> Templates | None:
+    """For `each` samples of one prompt after another. None if nothing is given."""
+
+    def templates(numbers: np.ndarray) -> np.ndarray:
+        chosen = [prompts[number // each] for number in numbers]
+        rows = np.full((len(chosen), sampling.length), -1, np.int32)
+        for row, (ids, _) in zip(rows, chosen, strict=True):
+            row[: len(ids)] = ids
+        if any(openings := [x.openings for x in chosen]) and (
+            order := healing.alphabetical(tokenizer)
+        ):
+            healing.heal(runner, sampling.sampler, seed, order, numbers, rows, openings)
+        return rows
+
+    return templates if any((x.ids >= 0).any() for x in prompts) else None
+
+
+def _batches(
+    runner: Runner[ModelSpec],
+    count: int,
+    sampling: Sampling,
+    seed: int,
+    templates: Templates | None,
+    record: bool,
+) -> Iterator[Any]:
+    check_number(count)
+    size, model = runner.spec.vocabulary.size, runner.spec.abstract
+    given = np.array(-1)
 
     def inputs(numbers: np.ndarray) -> tuple:
-        rows = np.tile(row, (len(numbers), 1))
-        return np.uint32(numbers), np.maximum(rows, 0), rows >= 0 if prompted else None
+        nonlocal given
+        given = templates(numbers) if templates else np.full((len(numbers), sampling.length), -1)
+        return np.uint32(numbers), np.int32(given.clip(0)), given >= 0 if templates else None
 
     function = functools.partial(sample_batch, runner.spec, sampling, record, check_seed(seed))
-    steered = prompted or {"guide", "guidance"} & set(changed_options(sampling.sampler))
+    guided = {"guide", "guidance"} & set(changed_options(sampling.sampler))
+    steered = guided or (templates and not model.reads_given)
     at_once = runner.rows_at_once(count, sampling.length, "steering" if steered else "sampling")
     with runner.bar(count, "sample") as bar:
         for batch in runner.batches(function, inputs, range(count), at_once):
             rows = batch[0][:, -1] if record else batch
             require(
-                ((rows >= 0) & (rows < size) & (rows != mask_id)).all()
-                and ((rows == row) | (row < 0)).all(),
+                ((rows >= 0) & (rows < size) & (rows != model.mask_id)).all()
+                and ((rows == given) | (given < 0)).all(),
                 f"The sampler {sampling.sampler.name} has left a mask, reached a value that is not "
                 "finite, written an id outside the vocabulary, or changed a given token.",
             )
@@ -188,10 +221,10 @@ def samples(
     count: int,
     sampling: Sampling,
     seed: int = 0,
-    template: Row | None = None,
+    templates: Templates | None = None,
 ) -> Iterator[Int[np.ndarray, "batch length"]]:
-    """Yields batches of samples, `count` in all. They keep the ids ≥ 0 of `template`."""
-    return _batches(runner, count, sampling, seed, template, False)
+    """Yields batches of samples, `count` in all."""
+    return _batches(runner, count, sampling, seed, templates, False)
 
 
 def trajectories(
@@ -199,10 +232,10 @@ def trajectories(
     count: int,
     sampling: Sampling,
     seed: int = 0,
-    template: Row | None = None,
+    templates: Templates | None = None,
 ) -> Trajectory:
     """Those of the same samples."""
-    batches = _batches(runner, count, sampling, seed, template, True)
+    batches = _batches(runner, count, sampling, seed, templates, True)
     return Trajectory(*map(np.concatenate, zip(*batches, strict=True)))
 
 

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
 from langflow_jax import limits
-from langflow_jax.data import Tokenizer
+from langflow_jax.data import Tokenizer, chat, pairs
 from langflow_jax.data.readers import is_utf8
 from langflow_jax.errors import UserError, require
 from langflow_jax.models.base import Batch, Positions
 from langflow_jax.parallel import randomness
+from langflow_jax.sampling.healing import Opening, alphabetical
 
 if TYPE_CHECKING:
     from langflow_jax.spec import ModelSpec
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
 Row = Int[np.ndarray, " length"]
 Text = str | Sequence[int]
 """Text, or token ids for a model without a tokenizer."""
+
+Value = TypeVar("Value")
+Prompt = Text | chat.Messages
 
 GAP = re.compile(r"\{(\d{1,18})\}|\{(\{)|\}(\})")
 
@@ -54,57 +58,112 @@ def ids_of(text: Text, tokenizer: Tokenizer | None) -> Row:
         return np.r_[needed(tokenizer).bos_id, _encode(text, needed(tokenizer))].astype(np.int32)
     ids = np.asarray(text)
     require(
-        ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size), "Give text or a list of ids."
+        ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size),
+        "Give text or a list of ids. Several texts go in `prompts`.",
     )
     return ids.astype(np.int64)
 
 
-def _with_gaps(pattern: str, tokenizer: Tokenizer) -> Row:
+class Template(NamedTuple):
+    """The start of a row, with −1 in its gaps. Whatever follows is left to the model."""
+
+    ids: Row
+    openings: Sequence[Opening] = ()
+    """Where `healing` must first spell some given text."""
+
+    @property
+    def end(self) -> int:
+        """The position after the last given token, and after BOS."""
+        return int(np.flatnonzero(self.ids >= 0).max(initial=0)) + 1
+
+
+def continuation(text: str, tokenizer: Tokenizer) -> Row:
+    """Its ids in the middle of a text, where a tokenizer would add no space before it."""
+    for before in ("a", "q", "0", "."):  # one that does not merge with it
+        head, both = tokenizer.encode([before, before + text])
+        if np.array_equal(head, both[: len(head)]) and not tokenizer.is_unknown(both).any():
+            return both[len(head) :]
+    return _encode(text, tokenizer)
+
+
+def _with_gaps(pattern: str, tokenizer: Tokenizer) -> Template:
     """`{N}` is a gap of N tokens, and `{{` and `}}` are braces."""
-    pieces, text, end = [np.array([tokenizer.bos_id])], "", 0
+    order, ids, openings, text, end = alphabetical(tokenizer), [tokenizer.bos_id], [], "", 0
+
+    def encoded(text: str) -> list[int]:
+        plain = _encode(text, tokenizer)
+        return (continuation(text, tokenizer) if order and ids[1:] else plain).tolist()
+
     for match in GAP.finditer(pattern):
         text, end = text + pattern[end : match.start()] + (match[2] or match[3] or ""), match.end()
-        if match[1]:
-            size = sum(map(len, pieces)) + int(match[1])
-            limits.check_count("The length of the text with its gaps", size, limits.LENGTH)
-            pieces += [_encode(text, tokenizer), np.full(int(match[1]), -1)]
-            text = ""
-    return np.concatenate([*pieces, _encode(text + pattern[end:], tokenizer)]).astype(np.int32)
+        if size := int(match[1] or 0):
+            limits.check_count(
+                "The length of the text with its gaps", len(ids) + size, limits.LENGTH
+            )
+            ids += encoded(text.removesuffix(" ") if order else text)
+            if order and text.endswith(" "):
+                openings.append(order.space(len(ids)))
+            ids, text = ids + [-1] * size, ""
+    return Template(np.array(ids + encoded(text + pattern[end:])), openings)
 
 
-def template(
-    prompt: Text | None,
-    infill: Text | None,
-    tokenizer: Tokenizer | None,
-    spec: ModelSpec,
-    length: int,
-) -> Row:
-    """The row for a prompt, or for text with gaps. Whatever follows either is left to the model."""
-    require(prompt is None or infill is None, "Give a prompt or text to infill, not both.")
+def for_infill(infill: Text, tokenizer: Tokenizer | None, spec: ModelSpec, length: int) -> Template:
     if isinstance(infill, str):
-        ids = _with_gaps(infill, needed(tokenizer))
+        template = _with_gaps(infill, needed(tokenizer))
     else:
-        ids = ids_of(next((x for x in (prompt, infill) if x is not None), []), tokenizer)
-    if infill is None:
-        spec.vocabulary.check(ids)
-        require(
-            len(ids) < length,
-            f"The prompt takes {len(ids)} of the row's {length} tokens and leaves none to write.",
-        )
-    else:
-        gaps = ids == -1
-        spec.vocabulary.check(ids[~gaps])
-        require(
-            gaps.any(), "There is no gap to fill. Mark N tokens with {N} in text, or each with -1."
-        )
-        require(
-            len(ids) <= length, f"The text and its gaps take {len(ids)} tokens; a row has {length}."
-        )
-        require(
-            not spec.objective.left_to_right or gaps[gaps.argmax() :].all(),
-            f"{spec.objective.name} writes left to right and cannot infill. Use a prompt.",
-        )
-    return np.pad(ids, (0, length - len(ids)), constant_values=-1)
+        template = Template(ids_of(infill, tokenizer))
+    size, gaps = len(template.ids), template.ids == -1
+    spec.vocabulary.check(template.ids[~gaps])
+    require(gaps.any(), "There is no gap to fill. Mark N tokens with {N} in text, or each with -1.")
+    require(size <= length, f"The text and its gaps take {size} tokens; a row has {length}.")
+    require(
+        not spec.objective.left_to_right or gaps[gaps.argmax() :].all(),
+        f"{spec.objective.name} writes left to right and cannot infill. Use a prompt.",
+    )
+    return template
+
+
+def for_each(items: Iterable[Any], name: str, function: Callable[[Any], Value]) -> list[Value]:
+    """An error says which of the list it is about."""
+    require(not isinstance(items, str), f"Give a list of {name.lower()}s, not one text.")
+    results: list[Value] = []
+    try:
+        results.extend(map(function, items))
+    except UserError as error:
+        raise UserError(f"{name} {len(results) + 1:,}: {error}") from error
+    require(results, f"The list of {name.lower()}s is empty.")
+    return results
+
+
+def is_chat(prompt: object) -> bool:
+    return isinstance(prompt, Sequence) and any(isinstance(x, Mapping) for x in prompt)
+
+
+def given_ids(prompt: Prompt, tokenizer: Tokenizer | None, layout: str | None) -> Row:
+    """What precedes a response, for a model whose training pairs had this layout, if any."""
+    if is_chat(prompt):
+        prompt = chat.messages_of({chat.KEY: list(prompt)}, "The prompt")
+        require(layout or needed(tokenizer).chat_template, "This model has no chat template.")
+        layout = layout or "chat"
+    elif not (layout and isinstance(prompt, str)):
+        return ids_of(cast(Text, prompt), tokenizer)
+    text = pairs.prompt_text(cast(Any, prompt), tokenizer, str(layout), "The prompt")
+    return pairs.given_ids(_encode(text, needed(tokenizer)), needed(tokenizer), str(layout))
+
+
+def for_prompt(
+    prompt: Prompt, tokenizer: Tokenizer | None, spec: ModelSpec, length: int, layout: str | None
+) -> Template:
+    order = alphabetical(needed(tokenizer)) if isinstance(prompt, str) and not layout else None
+    spaced = bool(order) and str(prompt).endswith(" ")
+    ids = given_ids(prompt[:-1] if spaced else prompt, tokenizer, layout)
+    spec.vocabulary.check(ids)
+    require(
+        len(ids) < length,
+        f"The prompt takes {len(ids)} of the row's {length} tokens and leaves none to write.",
+    )
+    opening = order and (order.space(len(ids)) if spaced else order.last_word(ids.tolist()))
+    return Template(ids[: opening.start], [opening]) if opening else Template(ids)
 
 
 def random_prompts(batch: Batch, share: float) -> Positions:
@@ -122,8 +181,7 @@ def random_prompts(batch: Batch, share: float) -> Positions:
     )
 
 
-def until_end(row: Row, template: Row, eos: int) -> Row:
-    """The row up to the first EOS that the model wrote after the given tokens, and after BOS."""
-    start = np.flatnonzero(template >= 0).max(initial=0) + 1
-    ends = np.flatnonzero(row[start:] == eos)
+def until_end(row: Row, start: int, tokenizer: Tokenizer) -> Row:
+    """The row up to the first end of a text from `start` on."""
+    ends = np.flatnonzero((row[start:] == tokenizer.eos_id) | (row[start:] == tokenizer.end_id))
     return row[: start + ends[0]] if len(ends) else row

@@ -11,8 +11,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from langflow_jax.config import Config, OptimizerConfig
-from langflow_jax.data import Corpus, Rows, rows_from_array
-from langflow_jax.evaluation import baselines, likelihood
+from langflow_jax.data import Corpus, Rows
+from langflow_jax.data.rows import Indices
+from langflow_jax.evaluation import accuracy, baselines, likelihood
 from langflow_jax.models.base import Batch, CorpusSample, Tokens
 from langflow_jax.nn.weights import Weights
 from langflow_jax.objectives.hooks import Calibrates, Describes, Profiles
@@ -28,19 +29,22 @@ SAMPLE_TOKENS = 2**22
 """Statistics of the training split come from about this many of its tokens."""
 
 
-def spread(rows: Rows, tokens: int) -> tuple[np.ndarray, np.ndarray | None]:
+def spread(rows: Rows, tokens: int) -> Indices:
     """Evenly spaced rows that hold about `tokens` tokens, or all the rows."""
     count = min(len(rows), -(-tokens // rows.length))
-    return rows.read(np.arange(count) * len(rows) // count)
+    return np.arange(count) * len(rows) // count
 
 
-def training_sample(corpus: Corpus) -> CorpusSample:
-    tokens, mask = spread(corpus.train, SAMPLE_TOKENS)
+def training_sample(corpus: Corpus, filler: bool = True) -> CorpusSample:
+    """`filler` keeps the EOS that fills the rows of pairs."""
+    tokens, mask = corpus.train.read(chosen := spread(corpus.train, SAMPLE_TOKENS))
+    mask = corpus.train.real(chosen) if corpus.train.responses and not filler else mask
     return tokens if mask is None else np.where(mask, tokens, -1)
 
 
-def _with_keys(tokens: Tokens, mask: jax.Array | None) -> Batch:
-    return Batch(tokens, mask, randomness.row_keys(jax.random.key(0), jnp.arange(len(tokens))))
+def _with_keys(tokens: Tokens, mask: jax.Array | None, given: jax.Array | None = None) -> Batch:
+    keys = randomness.row_keys(jax.random.key(0), jnp.arange(len(tokens)))
+    return Batch(tokens, mask, keys, given)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -90,20 +94,24 @@ class Monitor:
 
     @functools.cached_property
     def _rows(self) -> Rows:
-        return rows_from_array(*spread(self.corpus.heldout, self.config.eval.tokens))
+        rows, tokens = self.corpus.heldout, self.config.eval.tokens
+        return rows.subset(spread(rows, tokens), [tokens], "monitored")
 
     @functools.cached_property
     def _baselines(self) -> Record:
-        tokens, mask = self._rows.read(np.arange(len(self._rows)))
-        batch = Batch(tokens, mask, None)  # type: ignore[arg-type]  # `scored` draws nothing
-        scored = np.asarray(self.spec.objective.scored(batch))
-        metrics = baselines.ngram_nll(self.training_sample, tokens, scored, self.corpus.vocab_size)
+        rows, every = self._rows, np.arange(len(self._rows))
+        tokens, mask = rows.read(every)
+        mask = rows.real(every) if rows.responses else mask
+        batch = Batch(tokens, mask, None, rows.given(every))  # type: ignore[arg-type]  # no draws
+        scored, train = self.spec.objective.scored(batch), training_sample(self.corpus, False)
+        metrics = baselines.ngram_nll(train, tokens, np.asarray(scored), self.corpus.vocab_size)
         return {f"heldout/{name}": value for name, value in metrics.items()}
 
     def _run_hook(self, hook: Callable, state: TrainState) -> dict[str, jax.Array]:
         """`calibration` or `profile` on one batch's worth of held-out rows."""
         heldout, count = self.corpus.heldout, self.config.train.batch_size
-        rows = sharding.put_rows(heldout.read(np.arange(count) * len(heldout) // count), self.mesh)
+        chosen = np.arange(count) * len(heldout) // count
+        rows = sharding.put_rows((*heldout.read(chosen), heldout.given(chosen)), self.mesh)
         with jax.set_mesh(self.mesh):
             return hook(self.spec, self.parts, state.ema_weights, *rows)
 
@@ -137,8 +145,22 @@ class Monitor:
             if isinstance(objective, Profiles):
                 curves = jax.device_get(self._run_hook(profile, state))
                 record["profile"] = {name: curve.tolist() for name, curve in curves.items()}
+        if self.corpus.heldout.responses:
+            return record | self._answers(runner)
         if config.samples and self.spec.samplers():
             sampler = generate.choose(self.spec, steps=config.sample_steps)
             rows = np.concatenate(list(generate.samples(runner, config.samples, sampler)))
             record["samples"] = [generate.show(row, self.corpus.tokenizer) for row in rows]
         return record
+
+    def _answers(self, runner: Runner) -> Record:
+        config, rows = self.config.eval, self.corpus.heldout
+        if not (config.prompts and self.spec.samplers() and self.corpus.tokenizer):
+            return {}
+        how = generate.choose(self.spec, steps=config.sample_steps)
+        result = accuracy.measure(
+            runner, rows, self.corpus.tokenizer, how, config.prompts, examples=config.samples
+        )
+        record = {f"heldout/{name}": result[name] for name in ("accuracy", "accuracy_stderr")}
+        record |= {"heldout/prompts": result["rows"]}
+        return record | ({"samples": result["examples"]} if config.samples else {})

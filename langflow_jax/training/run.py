@@ -40,10 +40,9 @@ StartingWeights = Callable[[ModelSpec], dict[str, np.ndarray]]
 
 def spec_for(config: Config, corpus: Corpus) -> ModelSpec:
     mask_id = corpus.tokenizer.mask_id if corpus.tokenizer else None
+    shape, paired = (corpus.vocab_size, corpus.length), bool(corpus.train.responses)
     return ModelSpec(
-        config.method,
-        config.model,
-        Vocabulary(corpus.vocab_size, corpus.length, mask_id, corpus.classes),
+        config.method, config.model, Vocabulary(*shape, mask_id, corpus.classes, paired)
     )
 
 

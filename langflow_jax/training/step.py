@@ -28,11 +28,12 @@ def train_step(
     tokens: Tokens,
     mask: Positions | None,
     labels: Int[Array, " batch"] | None = None,
+    given: Positions | None = None,
 ) -> tuple[TrainState, Metrics]:
     """The state after one update on a global batch of `sharding.dealt` rows, and its metrics."""
     step, params = state.step + 1, state.params
     numbers = jnp.asarray(sharding.dealt(len(tokens), sharding.device_count()))
-    loss = step_loss(spec, params, state.buffers, seed, step, numbers, tokens, mask, labels)
+    loss = step_loss(spec, params, state.buffers, seed, step, numbers, tokens, mask, labels, given)
     gradient = functools.partial(jax.grad(loss.part, has_aux=True), params)
     grads, metrics = sharding.sum_in_parts(gradient, loss.rows, config.train.accumulation or 1)
 
@@ -65,13 +66,12 @@ def trace_step(
     shape = config.train.batch_size, spec.vocabulary.length
     rows = NamedSharding(mesh, sharding.ROWS)
     tokens, mask = (jax.ShapeDtypeStruct(shape, kind, sharding=rows) for kind in (jnp.int32, bool))
-    labels = [jax.ShapeDtypeStruct(shape[:1], jnp.int32, sharding=rows)] * bool(
-        spec.vocabulary.classes
-    )
+    labels = jax.ShapeDtypeStruct(shape[:1], jnp.int32, sharding=rows)
+    more = (None, mask) if spec.vocabulary.paired else (labels,) * bool(spec.vocabulary.classes)
     state = abstract_state(spec, config.optimizer, mesh)
     with sharding.on(mesh):
         step = compile_step(spec, config, state)
-        return step.trace(state, seed_of(config), tokens, mask if padded else None, *labels)
+        return step.trace(state, seed_of(config), tokens, mask if padded else None, *more)
 
 
 def seed_of(config: Config) -> np.uint32:
