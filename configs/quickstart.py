@@ -15,7 +15,7 @@ def get_config(objective: str = "langflow_plus") -> ConfigDict:
     config.data.update(path="python-docs", tokenizer="bytes", length=64)
     config.model.update(width=128, blocks=2, heads=4, condition_width=64, dropout=0.0)
     config.train.update(steps=4000, batch_size=16, log_every=50, checkpoint_every=500)
-    config.eval.update(every=2000, tokens=8192, draws=16, sample_steps=128)
+    config.eval.update(every=2000, tokens=8192, draws=16, sample_steps=128, prompts=128)
     config.optimizer.schedule_rate = 1e-2
 
     if method == "langflow":
@@ -30,6 +30,8 @@ def get_config(objective: str = "langflow_plus") -> ConfigDict:
         config.method.dimension = 4
     if method == "diffusion_lm":
         config.method.update(dimension=16, last_time=0.02)
+    if method in ("mdlm", "duo"):
+        config.method.pair_loss = "cross_entropy"
     if method == "bd3lm":
         config.method.search_every = 2000
     if method == "plaid":

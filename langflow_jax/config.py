@@ -197,6 +197,7 @@ class Config:
         unscheduled = rate in given and not self._has_schedule()
         return {
             **idle_if(unscheduled, rate, f"on {self.method.name}, which learns no noise schedule"),
+            **idle_if(self.data.paired, rate, "on pairs, from which no noise schedule is learned"),
             **self.method.idle(),
             **idle_if(
                 decay == "none", "optimizer.decay_steps optimizer.decay_floor", "without decay"

@@ -14,7 +14,7 @@ from jaxtyping import Array, Int, Key
 from langflow_jax import plugins, schema
 from langflow_jax.data.contexts import context_embeddings, log_unigram
 from langflow_jax.errors import UserError, require
-from langflow_jax.models.base import CorpusSample, LanguageModel, Vocabulary
+from langflow_jax.models.base import CorpusSample, LanguageModel, Positions, Vocabulary
 from langflow_jax.models.flow import FlowModel
 from langflow_jax.nn.guidance import Labelled
 from langflow_jax.nn.transformer import Transformer, TransformerConfig
@@ -103,7 +103,8 @@ class ModelSpec:
         )
         if isinstance(model, FlowModel):
             model.latent_width = model.table().shape[1]
-        if self.vocabulary.paired and not model.reads_given:
+        model.paired = self.vocabulary.paired
+        if model.paired and not model.marks_given:
             model.expect_given(rngs)
         if classes := len(self.vocabulary.classes):
             model.classes = nnx.Param(jnp.zeros((classes, self.network.width), jnp.float32))
@@ -140,12 +141,16 @@ class ModelSpec:
         weights: Mapping[str, Any],
         labels: Int[Array, " batch"] | None = None,
         guidance: float = 1.0,
+        given: Positions | None = None,
     ) -> LanguageModel:
         """The model that holds these parameters and buffers.
 
-        With `labels`, it conditions each row on that class, or on none for −1.
+        With `labels`, it conditions each row on that class, or on none for −1. With `given`,
+        it is for rows with those prompts.
         """
         model = self._skeleton.bind(weights)
+        if given is not None and model.marks_given:
+            model.mark(given)
         if labels is not None and isinstance(model.backbone, Transformer):
             vectors = jnp.where(labels[:, None] >= 0, replicate(model.classes[...])[labels], 0)
             model.backbone = Labelled(model.backbone, vectors, guidance)

@@ -39,6 +39,30 @@ def context_embeddings(
     return _unit(table + jitter * rng.normal(size=table.shape) / np.sqrt(width)).astype(np.float32)
 
 
+def gumbel_of(table: Table, ids: Int[np.ndarray, " tokens"]) -> tuple[float, float]:
+    """The Gumbel's μ and β for the cross-entropy of these tokens, each from its own z alone.
+
+    They come from the mean and the deviation of the γ at which that cross-entropy is gained.
+    """
+    from scipy.special import logsumexp
+
+    rng, gammas = np.random.default_rng(0), np.linspace(-14, 10, 25)
+    known, counts = np.unique(ids, return_counts=True)
+    table, prior = table[known].astype(np.float32), np.log(counts).astype(np.float32)
+    x = rng.choice(len(known), 512, p=counts / counts.sum())
+    signal, noise = table[x] @ table.T, np.float32(rng.normal(size=table[x].shape)) @ table.T
+
+    def cross_entropy(snr: float) -> float:
+        logits = snr * signal + snr**0.5 * noise + prior
+        return float(np.mean(logsumexp(logits, 1) - logits[np.arange(len(x)), x]))
+
+    gained = np.diff([cross_entropy(float(np.exp(-gamma))) for gamma in gammas]).clip(1e-9)
+    middles = (gammas[1:] + gammas[:-1]) / 2
+    mean = np.average(middles, weights=gained)
+    scale = np.sqrt(6 * np.average((middles - mean) ** 2, weights=gained)) / np.pi
+    return float(mean - np.euler_gamma * scale), float(scale)
+
+
 def _unit(table: np.ndarray) -> np.ndarray:
     return table / np.maximum(np.linalg.norm(table, axis=1, keepdims=True), 1e-12)
 

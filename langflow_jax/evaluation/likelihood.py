@@ -90,7 +90,7 @@ def score_batch(
     keys = jax.vmap(jax.random.fold_in)(randomness.row_keys(jax.random.key(seed), names), repeats)
     batch, objective = Batch(tokens, mask, keys, given), spec.objective
     spec.check_length(tokens.shape[1])
-    model = spec.bind(spec.for_inference(weights))
+    model = spec.bind(spec.for_inference(weights), given=given)
     terms = objective.estimators[estimator].nll(model, batch, scoring)
     return sharding.replicate(terms | {"tokens": objective.scored(batch).sum(1)})
 

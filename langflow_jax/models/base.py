@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -92,6 +93,10 @@ class LanguageModel(nnx.Module):
     """Whether the network also reads its own earlier prediction."""
     reads_given = True
     """Whether it is trained, and sampled, with given tokens as clean inputs."""
+    marks_given = False
+    """Whether it has a `clean_flag`, which is added to its inputs at given positions."""
+    paired = False
+    """Whether it is trained on pairs. `ModelSpec` sets it."""
     latent_width = 0
     """The size of the continuous state at each position, if there is one. `ModelSpec` sets it."""
 
@@ -101,8 +106,13 @@ class LanguageModel(nnx.Module):
         return None
 
     def expect_given(self, rngs: nnx.Rngs) -> None:
-        """Prepares a new model that would not read given tokens to be trained on pairs."""
-        self.reads_given = True
+        """Gives a new model a vector that tells given tokens from those that it has written."""
+        self.reads_given = self.marks_given = True
+        self.clean_flag = nnx.Param(jax.random.normal(rngs.params(), (self.backbone.config.width,)))
+
+    def mark(self, given: Positions) -> None:
+        """Makes every later pass add that vector at these positions."""
+        self.backbone.offsets = nnx.data(given[..., None] * self.clean_flag[...])  # type: ignore[union-attr]
 
     def guess(self, batch: Batch, position: Int[Array, " batch"]) -> Float[Array, "batch states"]:
         """The logits at one position of each row, from the given tokens alone and in one call.

@@ -5,7 +5,6 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from langflow_jax.continuous.noising import Gamma, Latent, noise
@@ -24,8 +23,6 @@ class FlowModel(LanguageModel):
 
     reads_given = False
     """If not, a prompt steers its sampler by guidance."""
-    marks_given = False
-    """Whether `clean` alone tells given tokens apart, so that they need no γ of their own."""
     has_softmax = True
     """Whether ẑ is a mean of the embeddings under the logits, which a temperature can sharpen."""
 
@@ -57,9 +54,8 @@ class FlowModel(LanguageModel):
         x = self.inputs(noise(e, low, jnp.zeros_like(e)), low, e)
         return x + self.clean_flag[...] if self.marks_given else x
 
-    def expect_given(self, rngs: nnx.Rngs) -> None:
-        self.reads_given = self.marks_given = True
-        self.clean_flag = nnx.Param(jax.random.normal(rngs.params(), (self.backbone.config.width,)))
+    def mark(self, given: Positions) -> None:
+        """`clean` adds the flag. With it, given positions need no γ of their own."""
 
     def denoiser(
         self,

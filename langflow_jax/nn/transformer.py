@@ -116,6 +116,9 @@ class TransformerConfig:
 class Transformer(nnx.Module):
     """Maps embedded positions and a time to features, from which a head forms logits."""
 
+    offsets: Stream | None = None
+    """Is added to the inputs at each position of some rows, to mark their prompts."""
+
     def __init__(self, config: TransformerConfig, rngs: nnx.Rngs, timed: bool) -> None:
         self.config, block = config, config.block_class
         self.time = TimeEmbedding(config.condition_width, rngs) if timed else None
@@ -186,6 +189,8 @@ class Transformer(nnx.Module):
             mask = dataclasses.replace(mask, fused=False)
         if self.config.learned_positions:
             x += replicate(self.positions[...])[positions]
+        if self.offsets is not None:
+            x += self.offsets[:, positions]
         condition = None if self.time is None or time is None else self.time(time)
         x, updated = by_rows(x.astype(jnp.promote_types(x.dtype, jnp.float32))), []
         for block, cache in zip(self.blocks, caches or [None] * len(self.blocks), strict=True):

@@ -60,6 +60,8 @@ class Student(Objective[Model], Generic[Model]):
 
     def build(self, network: TransformerConfig, vocabulary: Vocabulary, rngs: nnx.Rngs) -> Model:
         model = self.teacher.build(network, vocabulary, rngs)
+        if vocabulary.paired and not model.marks_given:  # now, so that the teacher has a flag too
+            model.expect_given(rngs)
         params = nnx.to_flat_state(nnx.state(model, nnx.Param))
         model.teacher = nnx.Dict({_slot(path): Buffer(param[...]) for path, param in params})
         return model
@@ -133,7 +135,7 @@ class FlowStudent(Student[FlowModel]):
 
     Euler's steps add Σ Δsᵢ·pᵢ·E to y, so one long step lands in the same place if its softmax is
     the mean of the pᵢ, weighted by Δsᵢ. The student is trained on that mean by cross-entropy, from
-    the places that its own steps reach. It needs noise and no data.
+    the places that its own steps reach. It needs noise, and of the data only any prompts.
     """
 
     student_calls: int = 4
@@ -157,12 +159,13 @@ class FlowStudent(Student[FlowModel]):
         return (self._sampler,)
 
     def scored(self, batch: Batch) -> Positions:
-        return jnp.ones(batch.tokens.shape, bool)
+        return batch._replace(mask=None).scored
 
     def loss(self, model: FlowModel, batch: Batch, step: StepInfo) -> Loss:
         model, frozen = self.pair(model)
-        teacher = frozen.denoiser()
-        student = model.denoiser(None, batch.keys, table=teacher.table)
+        batch = batch._replace(mask=None)
+        teacher = frozen.denoiser(batch)
+        student = model.denoiser(batch, batch.keys, table=teacher.table)
         gammas = frozen.gamma(self._sampler.teacher_levels())
         s = sqrt_snr(gammas.ravel())
         moves = jnp.diff(s, append=s[-1]).reshape(gammas.shape)
@@ -181,7 +184,7 @@ class FlowStudent(Student[FlowModel]):
             (y, c, teacher_c), (gammas, moves, shares) = state, step
             (_, teacher_c), targets = jax.lax.scan(short_step, (y, teacher_c), (gammas, moves))
             own = call(student, y, gammas[0], c)
-            total = _mismatch(teacher, own, targets[0], targets[1], shares)
+            total = _mismatch(teacher, own, targets[0], targets[1], shares, batch.loss_mask)
             mean = jax.lax.stop_gradient(own.embeddings)
             return (y + moves.sum() * mean, mean, teacher_c), total
 
@@ -191,13 +194,18 @@ class FlowStudent(Student[FlowModel]):
 
 
 def _mismatch(
-    teacher: Denoiser, own: Prediction, means: Array, features: Array, shares: Array
+    teacher: Denoiser,
+    own: Prediction,
+    means: Array,
+    features: Array,
+    shares: Array,
+    where: Positions | None,
 ) -> Float[Array, ""]:
     """The student's loss against the teacher's calls. Without a softmax it learns their mean ẑ."""
     if not teacher.model.has_softmax:
         mean = jnp.tensordot(shares, means, 1, precision="highest")
-        return ((own.embeddings - mean) ** 2).mean(-1).sum()
+        return ((own.embeddings - mean) ** 2).mean(-1).sum(where=where)
     features = jnp.moveaxis(features, 0, 2)
     weights = jnp.broadcast_to(shares, features.shape[:3])
     shared = (teacher.head.joint,)
-    return own.logits.loss(mixture_cross_entropy, features, weights, shared=shared)[0]
+    return own.logits.loss(mixture_cross_entropy, features, weights, shared=shared, where=where)[0]

@@ -11,14 +11,15 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
+from langflow_jax import schema
 from langflow_jax.discrete import duality, schedule, scores
 from langflow_jax.discrete.kernels import Resampling, Span, uniform_row_entropy
-from langflow_jax.discrete.schedule import Times
+from langflow_jax.discrete.schedule import PairLoss, Times
 from langflow_jax.errors import require
 from langflow_jax.models.base import Batch, Tokens, Vocabulary
 from langflow_jax.models.tokens import TokenModel, per_token
 from langflow_jax.nn.transformer import TransformerConfig
-from langflow_jax.nn.vocabulary import Head
+from langflow_jax.nn.vocabulary import Head, cross_entropy
 from langflow_jax.objectives.base import (
     DiscreteDiffusion,
     Estimator,
@@ -47,6 +48,19 @@ def token_loss(logits: Array, x0: Array, xt: Array, sigma: Times, rate: Times) -
     """
     log_s = scores.log_ratios(jax.nn.softmax(logits), xt, sigma)
     return rate * scores.uniform_entropy(log_s, x0, xt, sigma)
+
+
+def posterior_cross_entropy(
+    logits: Array, x0: Array, xt: Array, sigma: Times, rate: Times
+) -> Array:
+    """−log p(x₀ | x_t), with p ∝ softmax(logits)·q(x_t | x₀).
+
+    Its optimum is the bound's. But the bound has no gradient where the network is sure and wrong,
+    as it soon is about the EOS that fills most of a pair's row.
+    """
+    states = logits.shape[-1]
+    odds = jnp.log1p(states / jnp.expm1(sigma))
+    return cross_entropy(logits + (jnp.arange(states) == xt[:, None]) * odds[:, None], x0)
 
 
 def gaussian_noise(t: Times, low: float, high: float, states: int) -> tuple[Times, Times, Times]:
@@ -138,8 +152,11 @@ class DUO(DiscreteDiffusion[TokenModel]):
     """The curriculum's γ at t = 0. The range suits a vocabulary near 50,000."""
     gamma_high: float = -1.85
     """The curriculum's γ at t = 1."""
+    pair_loss: PairLoss = "bound"
+    """On pairs: the `bound`, as published, or a plain `cross_entropy` that favours high noise."""
 
     def __post_init__(self) -> None:
+        schema.check_choices(self, "method")
         require(self.curriculum_steps >= 0, "method.curriculum_steps must not be negative.")
         require(self.gamma_low < self.gamma_high, "method.gamma_low must be below gamma_high.")
 
@@ -158,7 +175,8 @@ class DUO(DiscreteDiffusion[TokenModel]):
 
     def loss(self, model: TokenModel, batch: Batch, step: StepInfo) -> Loss:
         time_keys, noise_keys, dropout = randomness.split(batch.keys, 3)
-        t, states = schedule.training_time(step.uniform(time_keys)), model.kernel.states
+        plain, states = model.paired and self.pair_loss == "cross_entropy", model.kernel.states
+        t = schedule.training_time(step.uniform(time_keys), plain)
 
         def hard() -> tuple[Array, ...]:
             xt = model.corrupt(batch, t, noise_keys)
@@ -180,7 +198,8 @@ class DUO(DiscreteDiffusion[TokenModel]):
             xt, x, sigma, rate = hard()
         logits = model(x, sigma, batch.attention_mask, dropout)
         arguments = (batch.tokens, xt, *per_token((sigma, rate), xt))
-        return Loss(logits.loss(token_loss, *arguments, where=batch.loss_mask)[0])
+        row = posterior_cross_entropy if plain else token_loss
+        return Loss(logits.loss(row, *arguments, where=batch.loss_mask)[0])
 
     def nll(self, model: TokenModel, batch: Batch, scoring: Scoring) -> Terms:
         """The integral from t = 0, where ℓ grows like 1/t. With t = u² its variance is finite."""

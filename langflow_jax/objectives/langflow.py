@@ -61,7 +61,7 @@ class LangFlow(Flow["GumbelModel"]):
     normalise: bool = True
     """Whether embeddings are scaled to norm √width."""
     schedule: Literal["learned", "fixed", "uniform"] = "learned"
-    """A `learned` Gumbel, a `fixed` one, or `uniform` time on the linear path."""
+    """A `learned` Gumbel, a `fixed` one, or `uniform` time. On pairs none is learned."""
     loc: float | None = None
     """The Gumbel's μ at the start. By default log(D / (2·log V)), which is near the fitted one."""
     scale: float = 1.0
@@ -100,7 +100,8 @@ class LangFlow(Flow["GumbelModel"]):
 
         # 4. The loss. `terms` are its value at each position, and carry no gradient.
         total, terms = logits.loss(cross_entropy, batch.tokens, where=batch.loss_mask)
-        if self.schedule != "learned":
+        # Where a prompt decides its response, that loss falls to 0 and leaves no curve to fit.
+        if self.schedule != "learned" or model.paired:
             return Loss(total)
 
         # 5. The schedule's fit

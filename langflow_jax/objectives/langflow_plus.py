@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from langflow_jax.continuous.noising import Gamma, Latent, alpha_over_variance, per_position
-from langflow_jax.data.contexts import context_embeddings, log_unigram
+from langflow_jax.data.contexts import context_embeddings, gumbel_of, log_unigram
 from langflow_jax.errors import require
 from langflow_jax.models.base import CorpusSample, Tokens, Vocabulary
 from langflow_jax.nn.layers import Stream, linear
@@ -81,4 +81,11 @@ class LangFlowPlus(LangFlow):
     def start_from_corpus(self, model: PosteriorModel, rows: CorpusSample) -> None:
         size = model.prior.shape[0]
         model.prior.set_value(log_unigram(rows, size))
-        model.embedding.set_value(context_embeddings(rows, size, self.dimension, self.jitter))
+        model.embedding.set_value(
+            table := context_embeddings(rows, size, self.dimension, self.jitter)
+        )
+        if model.paired and self.loc is None:  # It will not be learned, so it must suit the table.
+            norm = self.dimension**0.5 if self.normalise else 1.0
+            loc, scale = gumbel_of(norm * table, rows[rows >= 0])
+            model.schedule.loc.set_value(jnp.float32(loc))
+            model.schedule.log_scale.set_value(jnp.log(scale * self.scale))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from langflow_jax import schema
 from langflow_jax.discrete import masking, schedule
 from langflow_jax.errors import require
 from langflow_jax.models.base import Batch, Positions, Tokens, Vocabulary
@@ -92,8 +93,11 @@ class MDLM(DiscreteDiffusion[MaskedModel]):
     """Share of steps that condition on a first pass, as in LangFlow."""
     time_conditioning: bool = False
     """Whether the network's time input is σ instead of zero."""
+    pair_loss: schedule.PairLoss = "bound"
+    """On pairs: the `bound`, as published, or a plain `cross_entropy` that favours high noise."""
 
     def __post_init__(self) -> None:
+        schema.check_choices(self, "method")
         require(0 <= self.self_conditioning <= 1, "method.self_conditioning must be from 0 to 1.")
 
     @property
@@ -107,7 +111,8 @@ class MDLM(DiscreteDiffusion[MaskedModel]):
 
     def loss(self, model: MaskedModel, batch: Batch, step: StepInfo) -> Loss:
         time_keys, noise_keys, first_dropout, dropout = randomness.split(batch.keys, 4)
-        t, self_cond = schedule.training_time(step.uniform(time_keys)), None
+        plain = model.paired and self.pair_loss == "cross_entropy"
+        t, self_cond = schedule.training_time(step.uniform(time_keys), plain), None
         xt = model.corrupt(batch, t, noise_keys)
         if model.self_conditioned:
             frozen = jax.lax.stop_gradient(model)
@@ -117,7 +122,8 @@ class MDLM(DiscreteDiffusion[MaskedModel]):
                 lambda: jnp.zeros_like(frozen.embed(xt)),
             )
         logits = model.predict(xt, t, batch.attention_mask, dropout, self_cond)
-        masked, weight = batch.scored & (xt == model.kernel.mask_id), per_token(1 / t, xt)
+        masked = batch.scored & (xt == model.kernel.mask_id)
+        weight = per_token(jnp.ones_like(t) if plain else 1 / t, xt)
         return Loss(logits.loss(weighted_cross_entropy, batch.tokens, weight, where=masked)[0])
 
     def nll(self, model: MaskedModel, batch: Batch, scoring: Scoring) -> Terms:

@@ -128,7 +128,7 @@ def sample_batch(
     (sampler, steps, _), labels = sampling, None
     if sampler.label is not None:
         labels = jnp.full(len(numbers), spec.vocabulary.classes.index(sampler.label))
-    model = spec.bind(spec.for_inference(weights), labels, sampler.guidance)
+    model = spec.bind(spec.for_inference(weights), labels, sampler.guidance, given)
     batch = Batch(tokens, None, randomness.sample_keys(seed, numbers), given)
     if not record:
         return sharding.replicate(sampler(model, batch, steps))

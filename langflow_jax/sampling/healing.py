@@ -88,7 +88,7 @@ def _choose(
     ranges: Int[Array, "batch longest 2"],
 ) -> tuple[Array, Array]:
     """How many of `ids` each row keeps, and its next token, by the probability of them all."""
-    model = spec.bind(spec.for_inference(weights))
+    model = spec.bind(spec.for_inference(weights), given=given)
     keys = randomness.row_keys(jax.random.fold_in(jax.random.key(seeds[0]), seeds[1]), numbers)
     batch, so_far, options = Batch(tokens, None, keys, given), jnp.zeros((len(keys), 1)), []
     for j in range(ids.shape[1]):

@@ -67,7 +67,7 @@ def step_loss(
         params: Weights, batch: Batch, numbers: Array, labels: Array | None
     ) -> tuple[Array, Metrics]:
         info = StepInfo(step, shared, numbers, len(tokens))
-        loss = objective.loss(spec.bind(params | buffers, labels), batch, info)
+        loss = objective.loss(spec.bind(params | buffers, labels, given=batch.given), batch, info)
         require(
             isinstance(loss, Loss) and not any(map(jnp.ndim, jax.tree.leaves(loss))),
             f"{objective.name}'s loss must return Loss(total, metrics), of sums over its tokens.",

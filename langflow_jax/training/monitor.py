@@ -59,7 +59,7 @@ def profile(spec: ModelSpec, parts: int, weights: Weights, *rows: Any) -> dict[s
 
     def weighted(part: Batch) -> dict[str, jax.Array]:
         share = objective.scored(part).sum() / objective.scored(batch).sum()
-        curves = cast(Profiles, objective).profile(spec.bind(weights), part)
+        curves = cast(Profiles, objective).profile(spec.bind(weights, given=part.given), part)
         return {name: share * curve for name, curve in curves.items()}
 
     return sharding.replicate(sharding.sum_in_parts(weighted, (batch,), parts))
