@@ -53,8 +53,14 @@ class Sample:
     tokens: list[int]
     text: str | None
     """None if the model has no tokenizer."""
-    response: str | None = None
-    """From a model that was trained on pairs: what follows the prompt, up to its end."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer(Sample):
+    """A sample from a model that was trained on pairs."""
+
+    response: str
+    """What follows the prompt, up to its end."""
 
 
 class Model:
@@ -104,7 +110,7 @@ class Model:
             (sample,) = self._samples([cut], given_text=any(template.ids[:1] >= 0))
             if self.layout:
                 response = generate.show(cut[template.end :], tokenizer)
-                sample = Sample((cut if stop else row).tolist(), sample.text, response)
+                sample = Answer((cut if stop else row).tolist(), sample.text, response)
             yield sample
 
     def trajectories(self, num: int = 1, **options: Any) -> generate.Trajectory:

@@ -101,7 +101,7 @@ def say_samples(samples: Iterable["Sample"], as_json: bool) -> None:
         elif sample.text is None:
             say(" ".join(map(str, sample.tokens)))
         else:
-            say(one_line(sample.text if sample.response is None else sample.response))
+            say(one_line(getattr(sample, "response", sample.text)))
 
 
 def one_line(text: str) -> str:

@@ -89,7 +89,8 @@ def test_a_responses_likelihood_is_that_of_its_tokens_and_its_end(answering, tmp
     assert [x["tokens"] for x in result.texts] == [3, 4, 1]
     end, a, b = model.tokenizer.eos_id, *model.tokenizer.encode(["ab"])[0]
     row = np.array([[end, a, b, end, a, a, *[end] * 6]])
-    log_p = jax.nn.log_softmax(full(module(model).next_tokens(row)))[0]
+    (network := module(model)).mark(np.arange(12)[None] < 4)
+    log_p = jax.nn.log_softmax(full(network.next_tokens(row)))[0]
     assert_allclose(result.row_nats[0], -log_p[[3, 4, 5], [a, a, end]].sum(), atol=1e-5)
     assert result.row_nats[0] < 0.2 and result.row_nats[1:].min() > 2
     assert model.sample(1, prompt="ab", temperature=0)[0].response == "aa"
