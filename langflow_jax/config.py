@@ -12,6 +12,7 @@ from ml_collections import ConfigDict, FieldReference
 
 from langflow_jax import limits, schema
 from langflow_jax.data import DataConfig
+from langflow_jax.data.corpus import holds_pairs
 from langflow_jax.errors import UserError, require
 from langflow_jax.models.base import Vocabulary
 from langflow_jax.nn.transformer import TransformerConfig
@@ -195,9 +196,10 @@ class Config:
         """The keys that do nothing beside the others' values. The data's depend on its source."""
         rate, decay = "optimizer.schedule_rate", self.optimizer.decay
         unscheduled = rate in given and not self._has_schedule()
+        unsampled = "eval.sample_steps" in given and not self.eval.samples
+        unsampled = unsampled and not (self.eval.prompts and holds_pairs(self.data))
         return {
             **idle_if(unscheduled, rate, f"on {self.method.name}, which learns no noise schedule"),
-            **idle_if(self.data.paired, rate, "on pairs, from which no noise schedule is learned"),
             **self.method.idle(),
             **idle_if(
                 decay == "none", "optimizer.decay_steps optimizer.decay_floor", "without decay"
@@ -205,11 +207,7 @@ class Config:
             **idle_if(decay != "wsd", "optimizer.cooldown", "without optimizer.decay=wsd"),
             **idle_if(not self.train.profile_from, "train.profile_steps", "without profile_from"),
             **idle_if(not self.eval.tokens, "eval.draws", "with eval.tokens=0"),
-            **idle_if(
-                not (self.eval.samples or (self.data.paired and self.eval.prompts)),
-                "eval.sample_steps",
-                "with eval.samples=0",
-            ),
+            **idle_if(unsampled, "eval.sample_steps", "with eval.samples=0"),
         }
 
 

@@ -56,10 +56,13 @@ class HarnessModel(LM):
         self.length = spec.vocabulary.length
         # The harness passes a size of 1 where the user has given none.
         size = int(batch_size or 0) if str(batch_size).isdigit() else 0
-        self.running = {"seed": seed, "batch_size": size if size > 1 else max_batch_size}
-        self.scoring = {"estimator": estimator, "steps": draws}
+        self.running: dict[str, Any] = {
+            "seed": seed,
+            "batch_size": size if size > 1 else max_batch_size,
+        }
+        self.scoring: dict[str, Any] = {"estimator": estimator, "steps": draws}
         ranked = {"sampler": "confidence"} if "confidence" in spec.samplers() else {}
-        self.sampling = ranked | sampling
+        self.sampling: dict[str, Any] = ranked | sampling
         sampler = generate.choose(spec, **self.sampling).sampler
         self.greedy = {"temperature": 0} if "temperature" in schema.fields(type(sampler)) else {}
 
@@ -109,10 +112,12 @@ class HarnessModel(LM):
     def _until(self, contexts: list[str], asked: dict[str, Any]) -> list[str]:
         most, layout = asked.get("max_gen_toks", USUAL_TOKENS), self.model.layout
         bare = [x if layout else x.rstrip(" ") for x in contexts]
-        room = [self.length - min(most, self.length // 2)] * len(bare)
-        if layout:  # Its responses have learned to fit.
-            room = [self.length - 1] * len(bare)
-        given = self._fitted([given_ids(x, self.tokenizer, layout) for x in bare], room)
+        given = [given_ids(x, self.tokenizer, layout) for x in bare]
+        usual = self.length - min(most, self.length // 2)
+        # A model of pairs has seen long prompts with short responses.
+        given = self._fitted(
+            given, [len(x) if layout and len(x) < self.length else usual for x in given]
+        )
         drawn = asked.get("do_sample", bool(asked.get("temperature")))
         names = {"temperature": "temperature", "top_p": "nucleus", "top_k": "top_k"}
         options = (

@@ -103,15 +103,17 @@ class Model:
         each sample at the end of its text. There are also `length`, `seed` and `batch_size`.
         """
         given, num, request = self._request(num, **options)
-        tokenizer = needed(self.tokenizer) if stop or self.layout else None
+        padded = self.spec.vocabulary.lengths
+        tokenizer = needed(self.tokenizer) if stop or self.layout or padded else None
         for number, row in enumerate(itertools.chain.from_iterable(generate.samples(*request))):
             template = given[number // num]
             cut = until_end(row, template.end, tokenizer) if tokenizer else row
             (sample,) = self._samples([cut], given_text=any(template.ids[:1] >= 0))
+            fields = (cut if stop else row).tolist(), sample.text
             if self.layout:
-                response = generate.show(cut[template.end :], tokenizer)
-                sample = Answer((cut if stop else row).tolist(), sample.text, response)
-            yield sample
+                yield Answer(*fields, generate.show(cut[template.end :], tokenizer))
+            else:
+                yield Sample(*fields)
 
     def trajectories(self, num: int = 1, **options: Any) -> generate.Trajectory:
         """The `tokens` and `latents` of the same samples at each network call, and at the end."""

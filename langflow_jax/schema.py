@@ -73,8 +73,8 @@ def check(settings: Any, section: str, *positive: str) -> None:
 
 def convert(key: str, value: Any, annotation: Any) -> Any:
     """The value as the annotated type. Text is parsed, as it comes from the command line."""
-    if annotation == tuple[str, ...]:
-        return tuple(map(str, value))
+    if annotation in (tuple[str, ...], tuple[int, ...]):
+        return tuple(map(typing.get_args(annotation)[0], value))
     if typing.get_origin(annotation) is Literal:
         choices = {str(choice): choice for choice in typing.get_args(annotation)}
         require(str(value) in choices, f"{key} is {value!r}; choose from {', '.join(choices)}.")

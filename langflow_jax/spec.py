@@ -91,7 +91,7 @@ class ModelSpec:
             "objective": self.objective.name,
             "method": self.objective.settings(),
             "model": schema.to_dict(self.network),
-            "alphabet": vocabulary | {"classes": list(self.vocabulary.classes)},
+            "alphabet": vocabulary | {key: list(vocabulary[key]) for key in ("classes", "lengths")},
             "plugins": plugins.origins(*classes),
         }
 
@@ -142,15 +142,18 @@ class ModelSpec:
         labels: Int[Array, " batch"] | None = None,
         guidance: float = 1.0,
         given: Positions | None = None,
+        real: Positions | None = None,
     ) -> LanguageModel:
         """The model that holds these parameters and buffers.
 
-        With `labels`, it conditions each row on that class, or on none for −1. With `given`,
-        it is for rows with those prompts.
+        With `labels`, it conditions each row on that class, or on none for −1. With `given` or
+        `real`, it is for rows with those prompts, or with padding where that is false.
         """
         model = self._skeleton.bind(weights)
         if given is not None and model.marks_given:
             model.mark(given)
+        if real is not None and isinstance(model.backbone, Transformer):
+            model.backbone.real = nnx.data(real)
         if labels is not None and isinstance(model.backbone, Transformer):
             vectors = jnp.where(labels[:, None] >= 0, replicate(model.classes[...])[labels], 0)
             model.backbone = Labelled(model.backbone, vectors, guidance)

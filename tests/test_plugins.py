@@ -30,6 +30,7 @@ from langflow_jax.objectives.mdlm import MDLM, MaskedModel
 from langflow_jax.sampling.continuous import FlowSampler
 from langflow_jax.sampling.discrete import ChainSampler
 from langflow_jax.spec import ModelSpec
+from langflow_jax.tasks import find_task
 from langflow_jax.training import block_check
 
 EXAMPLES = runs.ROOT / "examples"
@@ -45,7 +46,7 @@ def forget():
         for kind, table in plugins.TABLES.items():
             table.clear()
             table.update(before[kind])
-        for name in ("objective", "sampler", "block", "flow", "mine", "other"):
+        for name in ("objective", "sampler", "block", "flow", "task", "mine", "other"):
             sys.modules.pop(name, None)
 
     yield restore
@@ -69,6 +70,14 @@ def command(capsys, forget, monkeypatch):
         return capsys.readouterr()
 
     return run
+
+
+def test_the_example_task_takes_any_factors():
+    plugins.load([str(EXAMPLES / "task.py")])
+    task = find_task("task:factors:largest=30,test=5")
+    assert all(task.solves(prompt, x, x) for prompt, x in task.pairs("test"))
+    answers = ["4*21", "7*12", "1*84", "84", "", "7*13"]
+    assert [task.solves("84", x, "7*12") for x in answers] == [True] * 2 + [False] * 4
 
 
 @pytest.mark.parametrize("file", sorted(EXAMPLES.glob("*.py")), ids=lambda file: file.name)

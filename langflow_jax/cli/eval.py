@@ -77,8 +77,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _score_texts(args: argparse.Namespace) -> None:
+    require(not args.prompt, "--prompt names a key of --data FILE, which is how to score pairs.")
     idle = ["data", "samples", "calls", "num", "scorer", "tokenizer", "out", "sampler", "length"]
-    idle += ["prompt", "packing", "separator", *(() if args.texts else options.READING)]
+    idle += ["packing", "separator", *(() if args.texts else options.READING)]
     reason = "on texts that are scored by themselves"
     given = options.chosen(args, *idle) | args.sampling
     refuse_idle(given, idle_if(True, given, reason), "--")

@@ -174,6 +174,10 @@ def prepare(
     return write_corpus(text, tokenizer, config.separator, folder, workers)
 
 
+def holds_pairs(config: DataConfig) -> bool:
+    return config.paired or bool((prepared := _prepared(config.path)) and prepared.layout)
+
+
 def _asked(config: DataConfig, asked: Asked) -> Collection[str]:
     changed = [key for key in _SETTINGS if getattr(config, key) != getattr(DataConfig, key)]
     return changed if asked is None else asked

@@ -2,8 +2,8 @@
 
 Text is compared in two ways, without its spaces, BOS or EOS. Windows of about ten words find it
 however it is wrapped or cut. Whole lines, documents and rows find short ones in any order. The
-sketch keeps those of both kinds whose hash is low, which are the same in any text. Of pairs, whole
-prompts alone are compared.
+sketch keeps those of both kinds whose hash is low, which are the same in any text. For pairs the two
+kinds are whole pairs, and prompts.
 """
 
 import dataclasses
@@ -156,19 +156,13 @@ def _sample(
     rows: Rows, tokenizer: Tokenizer | None, window: int, highest: int
 ) -> tuple[_Spans, _Spans]:
     """The windows and the lines whose hash is low."""
+    if rows.responses:
+        return _of_pairs(rows, np.uint64(highest))
     # In text, a line of a few words is as likely to be a phrase as a copy.
     shortest, top = window // 3 if tokenizer else 1, np.uint64(highest)
     windows, lines, sizes = [], [], []
     tail = line = np.empty(0, np.int32)
-    if rows.responses:
-        for chunk in chunks(len(rows), rows.length):
-            starts = np.arange(chunk.stop - chunk.start) * rows.length
-            ends = starts + rows.responses(np.r_[chunk])[:, 0]
-            hashes = span_hashes(rows.read(np.r_[chunk])[0].ravel(), starts, ends)
-            lines.append(hashes[hashes <= top])
-            sizes.append(np.full(len(lines[-1]), shortest))
-            windows.append(hashes[:0])
-    for tokens, ends in () if rows.responses else _text(rows, tokenizer):
+    for tokens, ends in _text(rows, tokenizer):
         hashes = window_hashes(tail := np.concatenate([tail[1 - window :], tokens]), window)
         windows.append(hashes[hashes <= top])
         cuts = np.unique(np.r_[0, len(line) + ends])
@@ -178,9 +172,24 @@ def _sample(
         sizes.append(np.diff(cuts)[low])
         line = line[cuts[-1] :][-LONGEST_LINE - 1 :]
 
-    def distinct(hashes: list[Hashes], weights: np.ndarray | None) -> _Spans:
-        found, _, places, counts = np.unique_all(np.concatenate(hashes))
-        return _Spans(found, counts, np.bincount(places, weights, len(found)))
-
     size = np.concatenate(sizes)
-    return distinct(windows, None), distinct(lines, np.where(size < shortest, -size, size))
+    return _distinct(windows), _distinct(lines, np.where(size < shortest, -size, size))
+
+
+def _of_pairs(rows: Rows, top: np.uint64) -> tuple[_Spans, _Spans]:
+    """The whole pairs and the prompts whose hash is low."""
+    assert rows.responses
+    wholes: list[Hashes] = []
+    prompts: list[Hashes] = []
+    for chunk in chunks(len(rows), rows.length):
+        tokens, _ = rows.read(indices := np.r_[chunk])
+        starts = np.arange(len(tokens)) * rows.length
+        for found, ends in zip((prompts, wholes), rows.responses(indices).T, strict=True):
+            hashes = span_hashes(tokens.ravel(), starts, starts + ends)
+            found.append(hashes[hashes <= top])
+    return _distinct(wholes), _distinct(prompts)
+
+
+def _distinct(hashes: list[Hashes], weights: np.ndarray | None = None) -> _Spans:
+    found, _, places, counts = np.unique_all(np.concatenate(hashes))
+    return _Spans(found, counts, np.bincount(places, weights, len(found)))

@@ -38,20 +38,31 @@ class Pair(NamedTuple):
 
 def keys(config: DataConfig) -> tuple[str, ...]:
     """Those of a record that are read."""
-    return (chat.KEY,) if config.prompt == chat.KEY else (config.prompt, config.field)
+    return (chat.KEY,) if config.prompt == chat.KEY else (*config.prompt.split("+"), config.field)
 
 
 def value_of(record: Any, key: str, where: str) -> str:
     """Text, or a whole number as a table would have it."""
-    number = isinstance(record, dict) and type(record.get(key)) is int
-    return str(record[key]) if number else text_of(record, key, where)
+    value = record.get(key) if isinstance(record, dict) else None
+    require(type(value) is not float, f"{where}: {key!r} holds {value!r:.40}. Put it in quotes.")
+    return str(value) if type(value) is int else text_of(record, key, where)
+
+
+def prompt_of(record: Any, key: str, where: str) -> str:
+    """`a+b` puts those of the two that are not empty on lines of their own."""
+    parts = [value_of(record, name, where) for name in key.split("+")]
+    require(
+        key != "instruction" or not record.get("input"),
+        f"{where}: the instruction has an input too. Name both, as instruction+input.",
+    )
+    return "\n".join(filter(None, parts))
 
 
 def of_record(record: Any, where: str, config: DataConfig) -> list[Pair]:
     """A conversation gives a pair for each of the assistant's turns."""
     if config.prompt != chat.KEY:
-        prompt, response = (value_of(record, key, where) for key in keys(config))
-        return [Pair(prompt, response, where)]
+        prompt = prompt_of(record, config.prompt, where)
+        return [Pair(prompt, value_of(record, config.field, where), where)]
     messages = chat.messages_of(record, where)
     turns = [i for i, message in enumerate(messages) if i and message["role"] == "assistant"]
     require(turns, f"{where}: no message after the first has the role 'assistant'. Remove it.")
@@ -115,6 +126,9 @@ def pack(stream: Stream, tokenizer: Tokenizer, length: int, packing: str) -> Row
             f"of {length:,} tokens. {remedy}"
         )
 
+    if empty := int((sizes[kept, 1] == 0).sum()):
+        log.warning(f"{empty:,} of the {len(kept):,} responses of {name} are empty.")
+
     def take(indices: Indices) -> Batch:
         (starts, _), _ = extent(stream, (2 * kept[indices, None] + np.arange(2)).ravel())
         (prompt, response), place = starts.reshape(-1, 2).T[..., None], np.arange(length)
@@ -130,6 +144,6 @@ def pack(stream: Stream, tokenizer: Tokenizer, length: int, packing: str) -> Row
 
     protocol = {key: x for key, x in stream.protocol.items() if key != "separator"}
     protocol |= {"tokenizer": tokenizer.name, "packing": packing, "length": length}
-    protocol["dropped_pairs"] = dropped
+    protocol |= {"dropped_pairs": dropped, "empty_responses": empty}
     fingerprint = storage.digest([stream.fingerprint, tokenizer.fingerprint, packing, length])
     return Rows(len(kept), length, False, fingerprint, protocol, take, responses=responses)

@@ -56,7 +56,8 @@ def text_of(record: Any, field: str, where: str) -> str:
     if field not in record:
         raise MissingField(
             f"{where}: no field {field!r}, only {list(record)!s:.300}."
-            " Name the right one with data.field or --field." + _CHATS * ("messages" in record)
+            " Name the right one with data.field or --field."
+            + (_CHATS if "messages" in record else " For pairs, data.prompt names the prompt's.")
         )
     text = record[field]
     if isinstance(text, bytes):

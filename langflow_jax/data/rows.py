@@ -75,6 +75,15 @@ class Rows:
             heartbeat.beat()
             yield self.read(np.r_[chunk] if order is None else order[chunk])
 
+    def lengths(self) -> tuple[int, ...]:
+        """For padded rows, 256 quantiles of their lengths, from up to 4,096 evenly spaced ones."""
+        if not self.padded:
+            return ()
+        count = min(len(self), 4096)
+        batches = self.batches(np.arange(count) * len(self) // count)
+        sizes = np.sort(np.concatenate([np.asarray(mask).sum(1) for _, mask in batches]))
+        return tuple(sizes[(2 * np.arange(256) + 1) * count // 512].tolist())
+
     def subset(self, chosen: Indices, mark: list, split: str) -> "Rows":
         """`mark` is JSON that tells this choice of rows from any other."""
         responses = self.responses

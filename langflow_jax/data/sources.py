@@ -141,7 +141,7 @@ def _from_task(task: tasks.Task, split: str) -> Source:
     def generated() -> Iterator[pairs.Pair]:
         for prompt, response in task.pairs(split):
             record, where = {"prompt": prompt, "response": response}, f"The task {task.name}"
-            prompt, response = (readers.text_of(record, key, where) for key in record)
+            prompt, response = (pairs.value_of(record, key, where) for key in record)
             yield pairs.Pair(prompt, response, where)
 
     def read() -> Iterator[Part]:

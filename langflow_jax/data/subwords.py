@@ -129,7 +129,7 @@ class HuggingFace(Tokenizer):
         if model.get("type") == "WordLevel" or model.get("end_of_word_suffix"):
             return []
         tokens = (self._decoder.id_to_token(token) or "" for token in range(self.vocab_size))
-        tokens = ("" if token in special else token for token in tokens)
+        tokens = ("" if token in special else _apart(token) for token in tokens)
         if within := model.get("continuing_subword_prefix"):
             return [
                 x and (x.removeprefix(within) if x.startswith(within) else f" {x}") for x in tokens
@@ -148,6 +148,11 @@ class HuggingFace(Tokenizer):
         model = self._spec["model"]
         merges = [m if isinstance(m, str) else " ".join(m) for m in model.get("merges", [])]
         return [self._decoder.get_vocab(), merges, self.encode([_PROBE])[0].tolist()]
+
+
+def _apart(piece: str) -> str:
+    """A fallback byte's name, such as <0x41>, is changed so that no text begins it."""
+    return f"\0\0{piece}" if re.fullmatch("<0x[0-9A-F]{2}>", piece) else piece
 
 
 def _ids(encoding: Any) -> Ids:
@@ -197,7 +202,9 @@ class SentencePiece(Tokenizer):
     def pieces(self) -> list[str]:
         processor, none = self._processor, {*self._spellings, self.unk_id}
         tokens = range(self.vocab_size)
-        return ["" if x in none else processor.id_to_piece(x).replace("▁", " ") for x in tokens]
+        return [
+            "" if x in none else _apart(processor.id_to_piece(x)).replace("▁", " ") for x in tokens
+        ]
 
     def _content(self) -> Any:
         pieces = self._processor.id_to_piece(list(range(len(self._processor))))

@@ -72,7 +72,14 @@ def warnings(figure: Mapping[str, Any]) -> list[str]:
             f"{unknown:,} of the {figure['tokens']:,} tokens are unknown to the tokenizer, and the "
             "text that they stand for is not paid for."
         )
-    if dropped := figure.get("protocol", figure).get("dropped_pairs"):
+    if (protocol := figure.get("protocol", figure)).get("unprompted"):
+        found.append(
+            "This model was trained to answer prompts, and this text has none. Score pairs with "
+            "eval --data FILE, or with model.score(responses, prompts=…)."
+        )
+    if empty := protocol.get("empty_responses"):
+        found.append(f"{empty:,} of the data's responses are empty.")
+    if dropped := protocol.get("dropped_pairs"):
         found.append(f"{dropped:,} pairs do not fit in a row, and are left out.")
     if unconverged(figure):
         found.append(

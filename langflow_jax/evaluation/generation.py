@@ -91,7 +91,10 @@ def draw(runner: Runner, count: int, how: Sampling, seed: int, identity: str | N
     ):  # A function has no identity.
         runner = journal.resuming(runner, [identity, protocol(how), seed])
     with journal.until_finished():
-        return [row for batch in generate.samples(runner, count, how, seed) for row in batch]
+        rows = [row for batch in generate.samples(runner, count, how, seed) for row in batch]
+    if runner.spec.vocabulary.lengths:  # Padded rows of real text are cut after their end too.
+        return [row[: np.r_[row[1:] == how.end_id, True].argmax() + 2] for row in rows]
+    return rows
 
 
 def real_quality(

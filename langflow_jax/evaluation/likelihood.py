@@ -25,6 +25,8 @@ Results = dict[str, np.ndarray]
 
 SAFE_WEIGHT, SAFE_GAIN = 50, 6
 """Up to these, for any number and for the norm of a layer's column, nothing comes near overflow."""
+UNKNOWN_AFTER = 16
+"""Masks that follow a continuation. Without them a masked model takes it for the end of a row."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,7 +176,10 @@ def estimate(
     protocol |= {"steps": steps, "seed": seed, "self_conditioning": two_pass}
     if count < len(rows):
         protocol["sampled_from"] = len(rows)
-    if rows.padded and method.kind != "exact":
+    if runner.spec.vocabulary.paired and not rows.responses:
+        protocol["unprompted"] = True
+    open_ended = rows.responses and runner.spec.abstract.mask_id is not None
+    if rows.padded and method.kind != "exact" and not open_ended:
         # A network that sees a whole row sees where its padding starts.
         protocol["given_length"] = True
 
@@ -251,16 +256,24 @@ def _score(
     identity: Any,
 ) -> list[Results]:
     """The results of each pass, which is some row indices, their repeat numbers and a scoring."""
-    objective = runner.spec.objective
+    objective, mask_id = runner.spec.objective, runner.spec.abstract.mask_id
     causal = objective.left_to_right and objective.estimators[estimator].kind == "exact"
 
     def inputs(indices: np.ndarray, repeats: np.ndarray, jobs: np.ndarray) -> tuple:
         named = indices[jobs] if names is None else names[indices[jobs]]
         tokens, mask = rows.read(indices[jobs])
         runner.spec.vocabulary.check(tokens if mask is None else tokens[mask])
-        if causal and rows.responses:  # Its response has ended at the first EOS.
+        given = rows.given(indices[jobs])
+        if rows.responses and causal:  # Its response has ended at the first EOS.
             mask = rows.real(indices[jobs])
-        return tokens, mask, np.uint32(named), np.uint32(repeats[jobs]), rows.given(indices[jobs])
+        elif given is not None and mask is not None and mask_id is not None:
+            unknown = ~mask & (np.arange(rows.length) < mask.sum(1, keepdims=True) + UNKNOWN_AFTER)
+            tokens, mask, given = (
+                np.where(unknown, mask_id, tokens),
+                mask | unknown,
+                given | unknown,
+            )
+        return tokens, mask, np.uint32(named), np.uint32(repeats[jobs]), given
 
     results, total = [], sum(len(indices) for indices, _, _ in passes)
     with journal.until_finished(), runner.bar(total, "row") as bar:

@@ -50,7 +50,7 @@ def read_prompts(source: str, usual_key: str = "", **options: Any) -> list[pairs
 
     def prompt(record: Any, key: str, where: str) -> pairs.Prompt:
         if key != chat.KEY:
-            return pairs.value_of(record, key, where)
+            return pairs.prompt_of(record, key, where)
         messages = chat.messages_of(record, where)
         return messages[:-1] if messages[1:] and messages[-1]["role"] == "assistant" else messages
 
@@ -60,7 +60,9 @@ def read_prompts(source: str, usual_key: str = "", **options: Any) -> list[pairs
     ):
         found: list[pairs.Prompt] = []
         try:
-            found.extend(prompt(record, key, where) for record, where in opened.records(key))
+            found.extend(
+                prompt(record, key, where) for record, where in opened.records(*key.split("+"))
+            )
         except readers.MissingField as error:
             if found:
                 raise

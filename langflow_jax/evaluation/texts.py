@@ -10,7 +10,7 @@ import numpy as np
 from langflow_jax.data import Tokenizer, pairs, rows_from_array
 from langflow_jax.data.readers import text_of
 from langflow_jax.errors import require
-from langflow_jax.evaluation.likelihood import Likelihood
+from langflow_jax.evaluation.likelihood import UNKNOWN_AFTER, Likelihood
 from langflow_jax.io import storage
 from langflow_jax.io.pretrained import Checkpoint
 from langflow_jax.sampling.prompts import (
@@ -33,9 +33,9 @@ def _padded(rows: Sequence[Row], filler: int, width: int) -> tuple[np.ndarray, n
     return tokens, mask
 
 
-def _width(rows: Sequence[Row], length: int) -> int:
+def _width(rows: Sequence[Row], length: int, spare: int = 0) -> int:
     """A power of two, so that similar calls share a compiled program."""
-    return min(length, max(16, 1 << (max(map(len, rows)) - 1).bit_length()))
+    return min(length, max(16, 1 << (max(map(len, rows)) + spare - 1).bit_length()))
 
 
 def _with_texts(figure: Likelihood, owners: np.ndarray, indices: Sequence[int]) -> Likelihood:
@@ -135,8 +135,8 @@ class Responses:
             tokens, _ = _padded(rows, needed(model.tokenizer).end_id, length)
             spans = pairs.response_spans(sizes, length)
         else:
-            filler = int(vocabulary.mask_id == 0)
-            (tokens, mask), spans = _padded(rows, filler, _width(rows, length)), sizes.cumsum(1)
+            filler, width = int(vocabulary.mask_id == 0), _width(rows, length, UNKNOWN_AFTER)
+            (tokens, mask), spans = _padded(rows, filler, width), sizes.cumsum(1)
         plain = rows_from_array(tokens, mask, name="responses")
         name = model.tokenizer.name if model.tokenizer else "none"
         self.rows = dataclasses.replace(

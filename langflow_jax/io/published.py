@@ -195,6 +195,7 @@ def to_langflow_layout(spec: ModelSpec, weights: Arrays) -> tuple[dict[str, Any]
         if value != getattr(network, key) and key not in RUNNING
     ]
     lost += ["method.context"] * bool(method.get("context"))
+    lost += ["data.prompt"] * spec.vocabulary.paired
     lost += ["data.label"] * bool(spec.vocabulary.classes)
     require(
         type(theirs_spec.abstract) is type(spec.abstract),

@@ -211,6 +211,11 @@ class Workdir:
             f"{self.path} has no checkpoint at step {step}; it has {', '.join(map(str, steps))}.",
         )
         step = steps[-1] if step is None else step
+        tokenizer = load_tokenizer(self.tokenizer) if self.has_tokenizer() else None
+        padded = record["reading"].get("packing") == "padded" and self.heldout.exists()
+        if padded and tokenizer and "lengths" not in record["alphabet"]:  # as in format 1
+            lengths = load_rows(self.heldout).lengths()
+            record["alphabet"] |= {"lengths": lengths, "end_id": tokenizer.end_id}
         with plugins.needed_by(self.path, record):
             spec = ModelSpec.from_dict(record["config"] | {"alphabet": record["alphabet"]})
         weights = checkpointing.read_weights(self.checkpoints, step, averaged)
@@ -219,7 +224,7 @@ class Workdir:
         return Checkpoint(
             spec,
             weights,
-            load_tokenizer(self.tokenizer) if self.has_tokenizer() else None,
+            tokenizer,
             origin | {"step": step, "training_seed": record["config"]["seed"]},
             functools.partial(load_rows, self.heldout),
             record["reading"],

@@ -36,6 +36,10 @@ class Vocabulary:
     """The labels that the model can be asked for."""
     paired: bool = False
     """Whether it is trained on prompts, which are given, and on their responses."""
+    lengths: tuple[int, ...] = dataclasses.field(default=(), compare=False)
+    """If training rows are padded: quantiles of their lengths. Only sampling depends on them."""
+    end_id: int = dataclasses.field(default=0, compare=False)
+    """The token that ends such a row."""
 
     def check(self, ids: Int[np.ndarray, "..."]) -> None:
         """Refuses ids that the model cannot take. On a device they would be clamped silently."""

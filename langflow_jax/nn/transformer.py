@@ -8,7 +8,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from langflow_jax import plugins, schema
 from langflow_jax.errors import require
@@ -118,6 +118,8 @@ class Transformer(nnx.Module):
 
     offsets: Stream | None = None
     """Is added to the inputs at each position of some rows, to mark their prompts."""
+    real: Bool[Array, "batch length"] | None = None
+    """False on the padding of those rows, where a call's own mask does not say."""
 
     def __init__(self, config: TransformerConfig, rngs: nnx.Rngs, timed: bool) -> None:
         self.config, block = config, config.block_class
@@ -185,6 +187,8 @@ class Transformer(nnx.Module):
         dropout_keys: Keys | None,
         caches: list | None,
     ) -> tuple[Stream, list]:
+        if self.real is not None and mask.keys is None:  # Guidance runs each row twice.
+            mask = dataclasses.replace(mask, keys=self.real.repeat(len(x) // len(self.real), 0))
         if self.config.attention == "plain":
             mask = dataclasses.replace(mask, fused=False)
         if self.config.learned_positions:

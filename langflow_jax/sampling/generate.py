@@ -22,7 +22,7 @@ from langflow_jax.parallel import randomness, sharding
 from langflow_jax.parallel.batching import Runner, check_seed
 from langflow_jax.sampling import healing
 from langflow_jax.sampling.base import Sampler
-from langflow_jax.sampling.prompts import Row, Template
+from langflow_jax.sampling.prompts import Row, Template, draw_lengths
 
 if TYPE_CHECKING:
     from langflow_jax.spec import ModelSpec
@@ -41,6 +41,9 @@ class Sampling(NamedTuple):
     steps: int
     """NFE: network calls for each sample."""
     length: int
+    lengths: tuple[int, ...] = ()
+    """Those to draw each sample's own from, for a model that was always shown where a row ends."""
+    end_id: int = 0
 
 
 class Trajectory(NamedTuple):
@@ -86,7 +89,10 @@ def choose(
     refuse_idle(changed_options(sampler), sampler.idle(spec.abstract))
     classes = spec.vocabulary.classes
     require(sampler.label in (None, *classes), f"The label must be one of {', '.join(classes)}.")
-    return Sampling(sampler, sampler.nfe(spec.abstract, steps, length), length)
+    lengths = () if spec.objective.left_to_right else spec.vocabulary.lengths
+    return Sampling(
+        sampler, sampler.nfe(spec.abstract, steps, length), length, lengths, spec.vocabulary.end_id
+    )
 
 
 def _with_options(sampler: Sampler, options: dict[str, Any], spec: ModelSpec) -> Sampler:
@@ -125,13 +131,21 @@ def sample_batch(
     given: Positions | None,
 ) -> Tokens | tuple[Array, Array]:
     """The samples with these numbers, or if `record` their trajectories."""
-    (sampler, steps, _), labels = sampling, None
+    (sampler, steps, *_), labels = sampling, None
     if sampler.label is not None:
         labels = jnp.full(len(numbers), spec.vocabulary.classes.index(sampler.label))
-    model = spec.bind(spec.for_inference(weights), labels, sampler.guidance, given)
     batch = Batch(tokens, None, randomness.sample_keys(seed, numbers), given)
+    real = draw_lengths(batch, sampling.lengths) if sampling.lengths else None
+    model = spec.bind(spec.for_inference(weights), labels, sampler.guidance, given, real)
+
+    def ended(rows: Tokens) -> Tokens:
+        if real is None:
+            return rows
+        text = jnp.arange(rows.shape[1]) < real.sum(1, keepdims=True) - 1
+        return batch.keep_given(jnp.where(text, rows, sampling.end_id))
+
     if not record:
-        return sharding.replicate(sampler(model, batch, steps))
+        return sharding.replicate(ended(sampler(model, batch, steps)))
 
     count, frames = jax.new_ref(jnp.int32(0)), jnp.arange(steps + 1)
     states = jax.new_ref(jnp.zeros((steps + 1, *tokens.shape), tokens.dtype))
@@ -144,7 +158,7 @@ def sample_batch(
             path[frame] = latents
 
     # A sampler that finishes early stays at its end.
-    final = sampler(model, batch, steps, watch)
+    final = ended(sampler(model, batch, steps, watch))
     shown = jnp.where(frames[:, None, None] < count[...], states[...], final)
     latents = path[...][jnp.minimum(frames, count[...] - 1)]
     return sharding.replicate((shown.swapaxes(0, 1), latents.swapaxes(0, 1)))

@@ -59,7 +59,7 @@ def ids_of(text: Text, tokenizer: Tokenizer | None) -> Row:
     ids = np.asarray(text)
     require(
         ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size),
-        "Give text or a list of ids. Several texts go in `prompts`.",
+        "Give text or a list of ids. Several texts go in `prompts`, and a chat is one list there.",
     )
     return ids.astype(np.int64)
 
@@ -160,7 +160,8 @@ def for_prompt(
     spec.vocabulary.check(ids)
     require(
         len(ids) < length,
-        f"The prompt takes {len(ids)} of the row's {length} tokens and leaves none to write.",
+        f"The prompt takes {len(ids)} of the row's {length} tokens and leaves none to write. "
+        "Shorten it.",
     )
     opening = order and (order.space(len(ids)) if spaced else order.last_word(ids.tolist()))
     return Template(ids[: opening.start], [opening]) if opening else Template(ids)
@@ -179,6 +180,19 @@ def random_prompts(batch: Batch, share: float) -> Positions:
     return jnp.select(
         [kind < share * n / 3 for n in (1, 2, 3)], [place < a, outside, scattered], False
     )
+
+
+def draw_lengths(batch: Batch, lengths: Sequence[int]) -> Positions:
+    """The real positions of rows whose lengths are drawn from those that leave room to end."""
+    places, choices = (
+        jnp.arange(size := batch.tokens.shape[1]),
+        jnp.minimum(np.array(lengths), size),
+    )
+    given = jnp.max(~batch.scored * (places + 1), 1, keepdims=True)
+    short = (choices <= given).sum(1)
+    u = randomness.uniform(randomness.fold(batch.keys, 2**31 - 2))
+    chosen = jnp.append(choices, size)[short + jnp.int32(u * (len(choices) - short))]
+    return places < chosen[:, None]
 
 
 def until_end(row: Row, start: int, tokenizer: Tokenizer) -> Row:

@@ -46,7 +46,7 @@ class Countdown(Task):
 
     def solves(self, prompt: str, response: str, reference: str) -> bool:
         *left, target = map(int, prompt.split(","))
-        for equation in response.split(","):
+        for equation in response.replace(" ", "").split(","):
             if not (match := EQUATION.fullmatch(equation)):
                 return False
             a, b, value = map(int, match.group(1, 3, 4))

@@ -40,10 +40,12 @@ StartingWeights = Callable[[ModelSpec], dict[str, np.ndarray]]
 
 def spec_for(config: Config, corpus: Corpus) -> ModelSpec:
     mask_id = corpus.tokenizer.mask_id if corpus.tokenizer else None
-    shape, paired = (corpus.vocab_size, corpus.length), bool(corpus.train.responses)
-    return ModelSpec(
-        config.method, config.model, Vocabulary(*shape, mask_id, corpus.classes, paired)
+    rows = bool(corpus.train.responses), corpus.train.lengths()
+    end_id = corpus.tokenizer.end_id if corpus.tokenizer else 0
+    vocabulary = Vocabulary(
+        corpus.vocab_size, corpus.length, mask_id, corpus.classes, *rows, end_id
     )
+    return ModelSpec(config.method, config.model, vocabulary)
 
 
 def resolve(config: Config, corpus: Corpus) -> Config:

@@ -29,7 +29,7 @@ def weights_for(
             f"the data uses {tokenizer.name}. Set data.tokenizer to match.",
         )
     old, new = source.spec, spec
-    for key in ("blocks", "heads", "norm", "mlp", "block", "tie_head", "open_gates"):
+    for key in ("width", "blocks", "heads", "norm", "mlp", "block", "tie_head", "open_gates"):
         value = getattr(old.network, key)
         require(
             value == getattr(new.network, key),
@@ -45,6 +45,8 @@ def weights_for(
     if old.network.mix and new.objective.left_to_right:
         log.info("%s starts without the mix of adjacent positions in %s.", new.objective.name, name)
         names = [key for key in names if not key.endswith(".mix")]
+    if old.vocabulary.paired and not new.abstract.marks_given:
+        names.remove("clean_flag")
     if isinstance(new.abstract, type(old.abstract)):
         names += [key for key in old.names(Inherited) if key in new.names(Inherited)]
     shapes, taken = new.shapes(), {key: source.weights[key] for key in names}
@@ -55,5 +57,5 @@ def weights_for(
     needed = {key: x.shape for key, x in shapes.items() if key in taken or "backbone." in key}
     check_shapes(needed, taken, f"train.init_from={name}")
     if fresh := sorted(set(new.names()) - set(taken)):
-        log.info("%s has no %s, which start fresh.", name, ", ".join(fresh))
+        log.info("%s lacks these parameters, which start fresh: %s.", name, ", ".join(fresh))
     return taken

@@ -18,6 +18,8 @@ from langflow_jax.data import (
     prepare,
 )
 from langflow_jax.errors import UserError
+from langflow_jax.io.workdir import Workdir
+from langflow_jax.training.leaks import TrainingText
 
 KEYS = {"prompt": "question", "field": "answer"}
 RECORDS = [{"id": i, "question": f"{i}, “é”?", "answer": "x" * (i % 7)} for i in range(300)]
@@ -106,6 +108,38 @@ def test_overlap_is_the_share_of_prompts_that_were_trained_on(tmp_path):
     sketch = Sketch.of(first, tokenizer, 257)
     assert sketch.overlap(second, tokenizer) == pytest.approx(0.25)
     assert not sketch.overlap(third, tokenizer)
+
+
+def test_copied_pairs_are_refused_as_held_out_also_where_prompts_recur(tmp_path):
+    records = [{"question": f"q{i // 5}", "answer": f"a{i}"} for i in range(1000)]
+    path, copy = save(tmp_path / "a.jsonl", records), save(tmp_path / "b.jsonl", records[:200])
+    corpus = open_corpus(DataConfig(path, heldout_path=copy, **KEYS))
+    with pytest.raises(UserError, match="overlap"):
+        TrainingText(corpus, Workdir(tmp_path / "run"), "", resumed=False).overlap()
+
+
+def test_an_instruction_is_read_with_its_input(tmp_path):
+    records = [{"instruction": "Add.", "input": x, "output": y} for x, y in [("", ""), ("1 2", 3)]]
+    path, tokenizer = save(tmp_path / "a.jsonl", records), get_tokenizer("bytes")
+    rows = open_evaluation(path, tokenizer, 16, 257, prompt="instruction+input", field="output")
+    assert [x.replace("<|endoftext|>", "") for x, _ in decoded(rows, tokenizer)] == [
+        "Add.",
+        "Add.\n1 2",
+    ]
+    assert rows.protocol["empty_responses"] == 1
+    with pytest.raises(UserError, match="line 2: the instruction has an input"):
+        open_evaluation(path, tokenizer, 16, 257, prompt="instruction", field="output")
+
+
+def test_padded_rows_know_their_lengths(write):
+    rows = open_evaluation(
+        write("a.txt", ["x", "xxx", "xxx", "x" * 99]),
+        get_tokenizer("bytes"),
+        8,
+        257,
+        packing="padded",
+    )
+    assert rows.lengths() == (3,) * 64 + (5,) * 128 + (8,) * 64
 
 
 def test_a_task_is_split_by_its_own_test_set():

@@ -11,9 +11,9 @@ from numpy.testing import assert_allclose
 from support import every_objective, full, module, random_model
 
 import langflow_jax
-from langflow_jax.data import get_tokenizer
+from langflow_jax.data import get_tokenizer, open_evaluation
 from langflow_jax.errors import UserError
-from langflow_jax.evaluation import texts
+from langflow_jax.evaluation import accuracy, texts
 from langflow_jax.tasks import Task
 
 TINY = {
@@ -108,6 +108,48 @@ def test_what_pairs_cannot_do_is_refused(answering, trained, refusal, tmp_path):
     assert "no field 'prompt'" in refusal("sample", "--checkpoint", trained, "--prompts", file)
     with pytest.raises(UserError, match="Response 2: With its prompt it takes 13"):
         langflow_jax.load(answering).score(["a", "a" * 9], prompts="ab")
+    assert "trained to answer prompts" in langflow_jax.load(answering).score("ab").warnings[0]
+
+
+@pytest.mark.slow
+def test_a_model_of_pairs_starts_one_of_plain_text(settings, tmp_path):
+    pairs = settings | {"data.tokenizer": "bytes"}
+    model = langflow_jax.create("quickstart:langflow", pairs | {"method.logit_term": False})
+    with pytest.raises(UserError, match=r"no data\.prompt"):
+        model.export(tmp_path / "authors", "authors")
+    model.export(tmp_path / "ours")
+    plain = pairs | {
+        "data.prompt": "",
+        "data.field": "q",
+        "train.init_from": str(tmp_path / "ours"),
+    }
+    weights = langflow_jax.create("quickstart:langflow", plain).checkpoint.weights
+    assert (weights["embedding"] == model.checkpoint.weights["embedding"]).all()
+    assert model.checkpoint.weights.keys() - weights.keys() == {"clean_flag"}
+
+
+@pytest.mark.parametrize("packing", ["pairs", "chat"])
+def test_a_checker_gets_the_tasks_own_prompt(packing, monkeypatch):
+    tokenizer = get_tokenizer("google-bert/bert-base-uncased")
+    rows = open_evaluation(
+        "task:countdown:numbers=2,test=40", tokenizer, 32, 30522, {"packing": packing}
+    )
+    swapped = rows.read(np.arange(40))[0]
+    for row, start in zip(swapped, rows.responses(np.arange(40))[:, 0], strict=True):
+        row[[start, start + 2]] = row[[start + 2, start]]
+    monkeypatch.setattr(accuracy.generate, "samples", lambda *_: [swapped])
+    drawn = [x for _, x in accuracy.task_of(rows).pairs("test")]
+    commuting = np.mean(["+" in x or "*" in x for x in drawn])
+    assert 0 < accuracy.measure(None, rows, tokenizer, None)["accuracy"] == commuting < 1
+
+
+def test_a_masked_model_is_not_shown_that_a_continuation_ends_the_row():
+    model = random_model("mdlm")
+    log_p = jax.nn.log_softmax(
+        full(module(model).predict(np.array([[1, 2, 5, 5, 5, 5]]), np.zeros(1)))
+    )
+    result = model.score([[0], [3]], prompts=[[1, 2]] * 2, steps=1)
+    assert_allclose(result.row_nats, -log_p[0, 2, [0, 3]], atol=1e-5)
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 
 import jax
 import numpy as np
@@ -14,6 +15,8 @@ from langflow_jax.data import get_tokenizer
 from langflow_jax.data.subwords import train_sentencepiece
 from langflow_jax.errors import UserError
 from langflow_jax.model import Model
+from langflow_jax.models.base import Batch
+from langflow_jax.parallel import randomness
 from langflow_jax.sampling import generate, healing, prompts
 
 HUB = [
@@ -97,7 +100,7 @@ def test_a_last_word_is_spelt_by_the_models_own_probabilities():
 
 @pytest.mark.parametrize("name", every_objective("mdlm"))
 def test_samples_begin_with_their_prompts_whatever_the_batch(name):
-    model, given = speaking(name), ["the ca", "the cat saw ", "", "a eleph", "dog."]
+    model, given = speaking(name), ["the ca", "the cat saw ", "", "a eleph", "dog.", "a<", "aé"]
     samples = model.sample(2, prompts=given, steps=4)
     assert all(x.text.startswith(given[i // 2]) for i, x in enumerate(samples))
     assert samples == model.sample(2, prompts=given, steps=4, batch_size=4)
@@ -107,6 +110,12 @@ def test_samples_begin_with_their_prompts_whatever_the_batch(name):
             assert words[2:4] == [" saw", " a"] and words[1][0] == words[4][0] == " "
 
 
+def test_a_fallback_bytes_name_is_not_taken_for_text():
+    tokenizer = tokenizer_of("trained")
+    ids = prompts.ids_of("the <", tokenizer).tolist()
+    assert healing.alphabetical(tokenizer).last_word(ids) is None
+
+
 def test_prompts_of_unequal_lengths_share_one_program():
     model = random_model("mdlm", 7)
     before = generate.sample_batch._cache_size()
@@ -114,6 +123,30 @@ def test_prompts_of_unequal_lengths_share_one_program():
     assert generate.sample_batch._cache_size() == before + 1
     assert [rows[0, :1].tolist(), rows[5, :3].tolist()] == [[1], [2, 3, 4]]
     assert_array_equal(rows[1], model.sample(2, prompt=[2, 3, 4], batch_size=2, steps=3)[1].tokens)
+
+
+@pytest.mark.parametrize("name", ["mdlm", pytest.param("langflow_plus", marks=pytest.mark.slow)])
+def test_a_model_of_padded_rows_writes_their_lengths_and_sees_no_padding(name):
+    checkpoint = random_model(name, 5, 8).checkpoint
+    vocabulary = dataclasses.replace(checkpoint.spec.vocabulary, lengths=(3, 5, 5, 8), end_id=4)
+    spec = dataclasses.replace(checkpoint.spec, vocabulary=vocabulary)
+    spec = type(spec).from_dict(json.loads(json.dumps(spec.to_dict())))
+    runner, how = (
+        Model(dataclasses.replace(checkpoint, spec=spec)).runner(),
+        generate.choose(spec, steps=4),
+    )
+    (rows,) = generate.samples(dataclasses.replace(runner, batch_size=256), 256, how)
+    batch = Batch(rows, None, randomness.sample_keys(0, np.arange(256)))
+    sizes = np.array(prompts.draw_lengths(batch, how.lengths)).sum(1)
+    assert stats.chisquare(np.bincount(sizes)[[3, 5, 8]], [64, 128, 64]).pvalue > 1e-4
+    assert (rows[np.arange(8) >= sizes[:, None] - 1] == 4).all()
+    prompted = batch._replace(given=np.tile(np.arange(8) < 5, (256, 1)))
+    assert prompts.draw_lengths(prompted, how.lengths).all()
+
+    real = np.arange(8) < sizes[:, None]
+    network, level = spec.bind(runner.weights, real=real), np.zeros(256)
+    masked = module(Model(checkpoint)).features(batch._replace(mask=real), level)
+    np.testing.assert_allclose(network.features(batch, level), masked, atol=1e-5)
 
 
 def test_a_text_ends_at_berts_separator():
