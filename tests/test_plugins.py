@@ -303,7 +303,7 @@ def test_a_field_is_a_key_with_its_type():
         size: int = 1
 
     method = load_config("quickstart:mine", {"method.size": "3"}).to_dict()["method"]
-    assert method == MDLM().settings() | {"size": 3}
+    assert method == MDLM(pair_loss="cross_entropy").settings() | {"size": 3}
 
 
 def test_help_lists_objectives_samplers_and_keys(command):

@@ -2,8 +2,8 @@
 
 Text is compared in two ways, without its spaces, BOS or EOS. Windows of about ten words find it
 however it is wrapped or cut. Whole lines, documents and rows find short ones in any order. The
-sketch keeps those of both kinds whose hash is low, which are the same in any text. For pairs the two
-kinds are whole pairs, and prompts.
+sketch keeps those of both kinds whose hash is low, which are the same in any text.
+For pairs the two kinds are whole pairs, and prompts.
 """
 
 import dataclasses

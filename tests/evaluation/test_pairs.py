@@ -50,6 +50,7 @@ def answering(tmp_path_factory, settings):
     return path
 
 
+@pytest.mark.slow
 def test_each_record_gets_its_responses_in_order(answering, command, tmp_path):
     file = copies(tmp_path / "own.jsonl", ["ab", "edca", "cbe"])
     out = command(
@@ -65,6 +66,7 @@ def test_each_record_gets_its_responses_in_order(answering, command, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_accuracy_counts_exact_matches_and_reaches_the_report(answering, command, tmp_path):
     file = tmp_path / "own.jsonl"
     answers = {"ab": "aa", "edca": "eeee", "cbe": "cc", "bad": "bbb", "abcdeabcde": "aaaaaaaaaa"}
@@ -82,6 +84,7 @@ def test_accuracy_counts_exact_matches_and_reaches_the_report(answering, command
     assert "Accuracy against calls" in page and "Held-out accuracy" in page
 
 
+@pytest.mark.slow
 def test_a_responses_likelihood_is_that_of_its_tokens_and_its_end(answering, tmp_path):
     langflow_jax.load(answering).export(tmp_path / "model")
     model = langflow_jax.load(tmp_path / "model")
@@ -96,6 +99,7 @@ def test_a_responses_likelihood_is_that_of_its_tokens_and_its_end(answering, tmp
     assert model.sample(1, prompt="ab", temperature=0)[0].response == "aa"
 
 
+@pytest.mark.slow
 def test_what_pairs_cannot_do_is_refused(answering, trained, refusal, tmp_path):
     file = copies(tmp_path / "own.jsonl", ["ab"])
     assert "--metrics accuracy" in refusal(
@@ -229,7 +233,7 @@ def test_an_exact_conditional_is_a_ratio_of_joint_probabilities():
     assert (result.kind, result.row_tokens.tolist()) == ("exact", [5, 4, 3, 1])
 
 
-@pytest.mark.parametrize("name", every_objective("duo"))
+@pytest.mark.parametrize("name", every_objective())
 def test_a_model_that_never_saw_given_tokens_has_no_conditional_bound(name):
     result = random_model(name).score(
         [[1, 2]] * 2, prompts=[[0], [0]], **{"steps": 2} if name != "ar" else {}

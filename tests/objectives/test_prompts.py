@@ -21,7 +21,7 @@ from langflow_jax.sampling import generate, healing, prompts
 
 HUB = [
     "openai-community/gpt2",
-    "FacebookAI/roberta-base",
+    pytest.param("FacebookAI/roberta-base", marks=pytest.mark.slow),
     "google-bert/bert-base-uncased",
     pytest.param("google-t5/t5-small", marks=pytest.mark.slow),
     pytest.param("FacebookAI/xlm-roberta-base", marks=pytest.mark.slow),
@@ -80,6 +80,7 @@ def test_the_finished_texts_own_tokens_are_possible_wherever_it_is_cut(name):
     assert tokenizer.decode([*whole[:3], *ending]).endswith("cating")
 
 
+@pytest.mark.slow
 def test_a_last_word_is_spelt_by_the_models_own_probabilities():
     model = speaking("ar", spread=0.3)
     tokenizer, pieces = model.tokenizer, model.tokenizer.pieces()
@@ -98,7 +99,7 @@ def test_a_last_word_is_spelt_by_the_models_own_probabilities():
     assert stats.chisquare(*pooled).pvalue > 1e-4
 
 
-@pytest.mark.parametrize("name", every_objective("mdlm"))
+@pytest.mark.parametrize("name", every_objective())
 def test_samples_begin_with_their_prompts_whatever_the_batch(name):
     model, given = speaking(name), ["the ca", "the cat saw ", "", "a eleph", "dog.", "a<", "aé"]
     samples = model.sample(2, prompts=given, steps=4)
@@ -125,7 +126,8 @@ def test_prompts_of_unequal_lengths_share_one_program():
     assert_array_equal(rows[1], model.sample(2, prompt=[2, 3, 4], batch_size=2, steps=3)[1].tokens)
 
 
-@pytest.mark.parametrize("name", ["mdlm", pytest.param("langflow_plus", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mdlm", "langflow_plus"])
 def test_a_model_of_padded_rows_writes_their_lengths_and_sees_no_padding(name):
     checkpoint = random_model(name, 5, 8).checkpoint
     vocabulary = dataclasses.replace(checkpoint.spec.vocabulary, lengths=(3, 5, 5, 8), end_id=4)
