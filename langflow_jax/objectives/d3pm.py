@@ -82,8 +82,9 @@ class D3PM(DiscreteDiffusion[Model]):
         """The logits at step k = ⌈u·T⌉, and the other arguments of `kernels.step_divergence`."""
         kernel, clock = process = model.process()
         k = jnp.ceil(u * self.steps).astype(jnp.int32)
-        xt = model.corrupt(batch, k / self.steps, keys, process)
-        logits = model.predict(xt, k / self.steps, batch.attention_mask, dropout)
+        # The loss gets noised tokens at given positions too: a clean one is impossible at k = T.
+        xt = model.corrupt(batch._replace(given=None), k / self.steps, keys, process)
+        logits = model.predict(batch.keep_given(xt), k / self.steps, batch.attention_mask, dropout)
         span = per_token(Span(clock[k - 1], clock[k]), xt)
         return logits, (batch.tokens, xt, span), {"shared": (kernel,), "where": batch.loss_mask}
 

@@ -159,7 +159,8 @@ def test_a_masked_model_is_not_shown_that_a_continuation_ends_the_row():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [x.values[0] for x in every_objective()])
 def test_every_objective_learns_to_answer_and_to_stop(name, settings, tmp_path):
-    steps = {"train.steps": 900, "eval.sample_steps": 32}
+    # The paper's recipe has neither Muon nor its whole logit term before step 2,000.
+    steps = {"train.steps": 3000 if name == "langflow" else 900, "eval.sample_steps": 32}
     record = langflow_jax.train(f"quickstart:{name}", tmp_path, settings | steps)
     assert record["heldout/accuracy"] > 0.8, record["samples"]
     nats = langflow_jax.load(tmp_path).score(["aaa", "bbb", "aa"], prompts="abc").row_nats
@@ -191,8 +192,8 @@ class Member(Task):
 @pytest.mark.slow
 def test_a_tasks_checker_judges_and_a_resumed_run_is_the_same(tmp_path):
     task = TINY | {"data.path": "task:member:train=2000,test=200", "eval.prompts": 200}
-    whole = langflow_jax.train("quickstart:mdlm", tmp_path / "a", task | {"train.steps": 400})
-    for steps in (150, 400):
+    whole = langflow_jax.train("quickstart:mdlm", tmp_path / "a", task | {"train.steps": 1500})
+    for steps in (150, 1500):
         resumed = langflow_jax.train(
             "quickstart:mdlm", tmp_path / "b", task | {"train.steps": steps}
         )

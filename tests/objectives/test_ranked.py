@@ -1,5 +1,6 @@
 """Samplers that rank or remask, against plain loops and enumeration; greedy decoding and top-k."""
 
+import dataclasses
 import functools
 import itertools
 
@@ -10,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy import stats
 from scipy.special import softmax
-from support import full, module, random_model, tokens_of
+from support import SMALL, full, module, random_model, tokens_of
 
 from langflow_jax.discrete import draws
 
@@ -20,7 +21,8 @@ PROMPTS = [[], [1], [3, 0, 2]]
 
 @functools.cache
 def masked(size=SIZE, length=8):
-    model = random_model("mdlm", size, length, spread=0.5)
+    # With rotary positions alone, distant masks are too alike for float32 to rank.
+    model = random_model("mdlm", size, length, dataclasses.replace(SMALL, learned_positions=8), 0.3)
     network = module(model)
     logits = jax.jit(lambda x: full(network.predict(x[None], jnp.zeros(1)))[0])
     return model, lambda x: softmax(np.float64(logits(np.array(x))), -1)
