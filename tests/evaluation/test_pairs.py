@@ -159,8 +159,9 @@ def test_a_masked_model_is_not_shown_that_a_continuation_ends_the_row():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [x.values[0] for x in every_objective()])
 def test_every_objective_learns_to_answer_and_to_stop(name, settings, tmp_path):
-    # The paper's recipe has neither Muon nor its whole logit term before step 2,000.
-    steps = {"train.steps": 3000 if name == "langflow" else 900, "eval.sample_steps": 32}
+    steps = {"train.steps": 900, "eval.sample_steps": 32}
+    # One block cannot count without the mix, which the quick start gives every other such model.
+    steps |= {"model.mix": True} if name == "langflow" else {}
     record = langflow_jax.train(f"quickstart:{name}", tmp_path, settings | steps)
     assert record["heldout/accuracy"] > 0.8, record["samples"]
     nats = langflow_jax.load(tmp_path).score(["aaa", "bbb", "aa"], prompts="abc").row_nats
