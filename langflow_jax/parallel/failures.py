@@ -12,7 +12,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 import jax
@@ -28,6 +28,10 @@ LISTEN_SECONDS = 2.0
 
 leaving = threading.Event()
 """Set once this host has heard of a failure, after which its own errors are only consequences."""
+
+_disconnected = threading.Event()
+_callers: list[threading.Thread] = []
+"""Threads that call the service. One that is in a call when Python finalises aborts the process."""
 
 _FAILED, _VERDICT = "langflow_jax_failed/", "langflow_jax_verdict"
 _GONE = (jax.errors.JaxRuntimeError, AttributeError)
@@ -73,12 +77,17 @@ def exit_soon(status: int, error: BaseException) -> None:
         with contextlib.suppress(*_GONE):  # or another host has announced its failure first
             distributed.service().key_value_set(f"{_FAILED}{distributed.number()}", "")
             while time.monotonic() < deadline:
-                time.sleep(2 * LISTEN_SECONDS)
+                _disconnected.wait(2 * LISTEN_SECONDS)
                 if len(distributed.service().key_value_dir_get(_FAILED)) == distributed.count():
                     break
             distributed.service().key_value_set(_VERDICT, json.dumps([status, message[:2000]]))
 
-    threading.Thread(target=announce, daemon=True).start()
+    _start(announce)
+
+
+def _start(caller: Callable[[], None]) -> None:
+    _callers.append(thread := threading.Thread(target=caller, daemon=True))
+    thread.start()
 
 
 def listen() -> None:
@@ -87,19 +96,19 @@ def listen() -> None:
     Hosts disconnect together first, since the exit of the one that runs the coordination service
     would abort the others. The threads start now: Python may start none once it is exiting.
     """
-    one_at_a_time, disconnected = threading.Lock(), threading.Event()
+    one_at_a_time = threading.Lock()
 
     def disconnect() -> None:
         with one_at_a_time, contextlib.suppress(*_GONE):  # JAX aborts on two calls at once
             jax.distributed.shutdown()
-        disconnected.set()
+        _disconnected.set()
 
     def poll() -> None:
-        while not disconnected.wait(LISTEN_SECONDS):
+        while not _disconnected.wait(LISTEN_SECONDS):
             with contextlib.suppress(*_GONE):  # none has, or the job is over
                 status, message = json.loads(distributed.service().key_value_try_get(_VERDICT))
                 leaving.set()
-                disconnected.wait(6 * LISTEN_SECONDS)
+                _disconnected.wait(6 * LISTEN_SECONDS)
                 _exit(status, message)
 
     def follow() -> None:
@@ -107,11 +116,14 @@ def listen() -> None:
         time.sleep(2 * LISTEN_SECONDS)  # so that the others hear too
         disconnect()
 
-    poller = threading.Thread(target=poll, daemon=True)
-    poller.start()
+    def finish() -> None:
+        disconnect()
+        for thread in _callers:
+            thread.join(10 * LISTEN_SECONDS)
+
+    _start(poll)
     threading.Thread(target=follow, daemon=True).start()
-    atexit.register(poller.join)
-    atexit.register(disconnect)  # Handlers run last to first, so JAX's own finds nothing to do.
+    atexit.register(finish)  # Handlers run last to first, so JAX's own finds nothing to do.
 
 
 def _exit(status: int, message: str) -> NoReturn:
