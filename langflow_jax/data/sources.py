@@ -1,6 +1,7 @@
 """Finds the documents that a name stands for: files, a data set or the quick start's corpus."""
 
 import dataclasses
+import functools
 import logging
 import os
 import re
@@ -20,6 +21,8 @@ from langflow_jax.io import storage
 log = logging.getLogger(__name__)
 
 _DATA_SET = re.compile(r"(hf|tfds):([^:/][^:]*)(?::(.+))?")
+_KEPT = 10**6
+"""Up to this many problems are drawn once, though a learned tokenizer reads them twice."""
 _INSTEAD = {"validation": "test", "test": "validation"}
 
 
@@ -138,8 +141,10 @@ def _from_paths(
 def _from_task(task: tasks.Task, split: str) -> Source:
     """A cached copy serves for as long as the task's code is unchanged."""
 
+    kept = functools.cache(lambda: list(task.pairs(split)))
+
     def generated() -> Iterator[pairs.Pair]:
-        for prompt, response in task.pairs(split):
+        for prompt, response in kept() if getattr(task, split) <= _KEPT else task.pairs(split):
             record, where = {"prompt": prompt, "response": response}, f"The task {task.name}"
             prompt, response = (pairs.value_of(record, key, where) for key in record)
             yield pairs.Pair(prompt, response, where)
