@@ -67,9 +67,18 @@ class TokenModel(LanguageModel):
         """The total noise at t, which runs from 0 (clean) to 1."""
         return schedule.sigma(t)
 
+    def time_of(self, sigma: Time) -> Time:
+        """The t by which a token has been left alone with probability exp(−sigma)."""
+        t = jnp.linspace(0, 1, 1001)
+        return jnp.interp(sigma, self.sigma(t), t)
+
     def corrupt(self, batch: Batch, t: Time, keys: Keys) -> Tokens:
         """A draw of x_t. Given positions stay clean."""
         return batch.keep_given(self.kernel.corrupt(batch.tokens, self.sigma(t), keys))
+
+    def all_masked(self, batch: Batch) -> Tokens:
+        """The rows with a mask wherever no token is given."""
+        return batch.keep_given(jnp.full_like(batch.tokens, jnp.array(self.mask_id)))
 
     def predict(
         self,
@@ -87,8 +96,7 @@ class TokenModel(LanguageModel):
 
     def guess(self, batch: Batch, position: Int[Array, " batch"]) -> Float[Array, "batch states"]:
         if self.mask_id is not None:
-            xt = batch.keep_given(jnp.full_like(batch.tokens, self.mask_id))
-            return self.predict(xt, batch.scored.mean(1)).at(position)
+            return self.predict(self.all_masked(batch), batch.scored.mean(1)).at(position)
         # At t = 1 it would take the given tokens for noise. The position itself shows BOS, which
         # tells nothing about any other token.
         t, bos = jnp.full(len(position), 0.5), batch.tokens[:, :1]

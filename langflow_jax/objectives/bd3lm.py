@@ -80,7 +80,7 @@ class BlockModel(TokenModel):
         return Logits(features[:, :length], self.head())
 
     def guess(self, batch: Batch, position: Int[Array, " batch"]) -> Float[Array, "batch states"]:
-        xt = batch.keep_given(jnp.full_like(batch.tokens, jnp.array(self.mask_id)))
+        xt = self.all_masked(batch)
         return self.two_streams(xt, xt).at(position)
 
     def features(self, batch: Batch, level: Float[Array, " batch"]) -> Stream:
@@ -249,8 +249,7 @@ class BlockByBlock(TokenSampler[BlockModel]):
             _, caches = model.backbone.extend(model.embed(x), time, caches, start, length)
             return rows.at[:, number].set(x), caches
 
-        masks = jnp.full_like(batch.tokens, jnp.array(model.kernel.mask_id))
-        rows = in_blocks(batch.keep_given(masks), size)
+        rows = in_blocks(model.all_masked(batch), size)
         caches = model.backbone.empty_caches(count, size * min(blocks, -(-model.context // size)))
         rows, _ = jax.lax.fori_loop(0, blocks, write_block, (rows, caches))
         return rows.reshape(count, -1)[:, :length]

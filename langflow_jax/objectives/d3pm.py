@@ -51,6 +51,11 @@ class ChainModel(TokenModel):
     def step_at(self, t: Times) -> Array:
         return jnp.round(t * self.steps).astype(jnp.int32)
 
+    def time_of(self, sigma: Times) -> Times:
+        """That of the first step with so much noise. A graph's clock adds two kinds of it."""
+        total = self.process()[1].reshape(self.steps + 1, -1).sum(1)
+        return jnp.searchsorted(total, sigma).clip(1, self.steps) / self.steps
+
     def corrupt(self, batch: Batch, t: Times, keys: Keys, process: Process | None = None) -> Tokens:
         kernel, clock = process or self.process()
         return batch.keep_given(kernel.corrupt(batch.tokens, clock[self.step_at(t)], keys))
@@ -134,8 +139,10 @@ class Strides(TokenSampler[ChainModel]):
             span = per_token(Span(clock[model.step_at(s)], clock[model.step_at(t)]), x)
             return self.draw_posterior(model, kernel, x, t, span, keys)
 
-        times = np.linspace(model.steps, 0, steps + 1).round() / model.steps
-        return reverse_chain(step, model.kernel, batch, jnp.asarray(times), watch)
+        def times(steps: int) -> Times:
+            return jnp.asarray(np.linspace(model.steps, 0, steps + 1).round() / model.steps)
+
+        return reverse_chain(step, times, model, batch, steps, watch)
 
 
 class ResamplingModel(ChainModel):

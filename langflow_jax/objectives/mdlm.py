@@ -161,7 +161,7 @@ class Unmasking(TokenSampler[MaskedModel]):
 
         grid = steps if self.on_grid else None
         times = batch.scored * masking.reveal_times(time_keys, batch.tokens.shape[1], grid)
-        x = batch.keep_given(jnp.full_like(batch.tokens, jnp.array(model.kernel.mask_id)))
+        x = model.all_masked(batch)
         # With self-conditioning every call changes the next one's input, so none can be skipped.
         cached = self.cached and not model.self_conditioned
         return masking.unmask(fill, x, times, None if cached else grid)

@@ -75,7 +75,10 @@ class Analytic(Sampler[ScoreModel]):
     def __call__(
         self, model: ScoreModel, batch: Batch, steps: int, watch: Watch | None = None
     ) -> Tokens:
-        kernel, times = model.kernel, jnp.r_[jnp.linspace(1, schedule.LAST_TIME, steps), -1]
+        kernel = model.kernel
+
+        def times(steps: int) -> Times:
+            return jnp.r_[jnp.linspace(1, schedule.LAST_TIME, steps), -1]
 
         def draw(raw: Array, xt: Array, t: Times, s: Times, keys: Array) -> Array:
             return draws.from_weights(self.weights(model, raw, xt, t, s), keys)
@@ -86,7 +89,7 @@ class Analytic(Sampler[ScoreModel]):
             new = model.predict(x, t).map(draw, *arguments, where=movable)
             return new if movable is None else jnp.where(movable, new, x)
 
-        return reverse_chain(step, kernel, batch, times, watch)
+        return reverse_chain(step, times, model, batch, steps, watch)
 
 
 class EulerLeaps(Analytic):

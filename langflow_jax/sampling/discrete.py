@@ -25,6 +25,11 @@ from langflow_jax.sampling.base import Sampler, Watch, check_temperature
 
 Model = TypeVar("Model", bound=TokenModel)
 
+DESCENT = 16
+"""Calls that all go down the chain. Beside given tokens, half of any others settle the row."""
+SETTLING = (0.1, 0.005)
+"""The noise, as −log of the share of tokens left alone, in the first and last of those calls."""
+
 
 def position_keys(keys: Keys, length: int) -> Key[Array, "batch length"]:
     return randomness.token_keys(keys, jnp.arange(length))
@@ -37,22 +42,37 @@ def undecided(x: Tokens, kernel: Resampling) -> Tokens:
 
 def reverse_chain(
     step: Callable[[Tokens, Times, Times, Keys], Tokens],
-    kernel: Resampling,
+    times: Callable[[int], Float[Array, " steps+1"]],
+    model: TokenModel,
     batch: Batch,
-    times: Float[Array, " steps+1"],
+    steps: int,
     watch: Watch | None,
 ) -> Tokens:
-    """Starts from the kernel's prior, and applies `step(x, t, s, keys)` between the times."""
-    start_keys, keys = randomness.split(batch.keys, 2)
+    """Starts from the kernel's prior, and applies `step(x, t, s, keys)` between the times.
+
+    Without a mask, a network takes given tokens for noisy ones, and heeds them fully only under
+    little noise. So the last calls each add a little noise to the open positions and remove it
+    again. That is Gibbs sampling, which tends to the distribution given those tokens.
+    """
+    mistaken = batch.given is not None and model.mask_id is None and not model.paired
+    descent = steps - mistaken * max(steps - DESCENT, 0) // 2
+    grid, (start_keys, keys) = times(descent), randomness.split(batch.keys, 2)
+    late, early = grid[:-1], grid[1:]
+    if descent < steps:
+        late = jnp.r_[late, model.time_of(jnp.geomspace(*SETTLING, steps - descent))]
+        early = jnp.pad(early, (0, steps - descent), mode="edge")
 
     def advance(call: Int[Array, ""], x: Tokens) -> Tokens:
         if watch:
-            watch(undecided(x, kernel))
-        t, s = jnp.full(len(x), times[call]), jnp.full(len(x), times[call + 1])
+            watch(undecided(x, model.kernel))
+        t, s = jnp.full(len(x), late[call]), jnp.full(len(x), early[call])
+        if descent < steps:
+            noised = model.corrupt(batch._replace(tokens=x), t, randomness.fold(keys, steps + call))
+            x = jnp.where(call < descent, x, noised)
         return batch.keep_given(step(x, t, s, randomness.fold(keys, call)))
 
-    x = kernel.corrupt(batch.tokens, jnp.full(len(keys), jnp.inf), start_keys)
-    return jax.lax.fori_loop(0, len(times) - 1, advance, batch.keep_given(x))
+    x = model.kernel.corrupt(batch.tokens, jnp.full(len(keys), jnp.inf), start_keys)
+    return jax.lax.fori_loop(0, steps, advance, batch.keep_given(x))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -136,7 +156,7 @@ class ChainSampler(TokenSampler[Model]):
         self, model: Model, batch: Batch, steps: int, watch: Watch | None = None
     ) -> Tokens:
         step = functools.partial(self.step, model.remembering(batch.tokens))
-        return reverse_chain(step, model.kernel, batch, self.times(steps), watch)
+        return reverse_chain(step, self.times, model, batch, steps, watch)
 
 
 def first_token_logits(rows: CorpusSample, states: int) -> Float[np.ndarray, " states"]:

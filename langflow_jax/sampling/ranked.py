@@ -58,9 +58,6 @@ class InBlocks(TokenSampler[TokenModel]):
         first = number * each + jnp.minimum(number, more)
         return first, first + each + (number < more)
 
-    def start(self, model: TokenModel, batch: Batch) -> Tokens:
-        return batch.keep_given(jnp.full_like(batch.tokens, jnp.array(model.mask_id)))
-
     def time(self, model: TokenModel, batch: Batch, x: Tokens) -> Float[Array, " batch"]:
         """The t at which training masks this share of the tokens that are not given."""
         return jnp.sum(x == model.mask_id, 1) / jnp.maximum(batch.scored.sum(1), 1)
@@ -115,7 +112,7 @@ class Ranked(InBlocks):
         def unfinished(state: tuple[Tokens, Array]) -> Array:
             return jnp.any(state[0] == model.mask_id) & (state[1] < steps)
 
-        return jax.lax.while_loop(unfinished, reveal, (self.start(model, batch), jnp.int32(0)))[0]
+        return jax.lax.while_loop(unfinished, reveal, (model.all_masked(batch), jnp.int32(0)))[0]
 
 
 class Confidence(Ranked):
@@ -220,7 +217,7 @@ class ReMDM(InBlocks):
             again = active & ~masked & (u < remask) & ~last
             return jnp.where(now, drawn, jnp.where(again, jnp.array(model.mask_id), x))
 
-        return jax.lax.fori_loop(0, steps, step, self.start(model, batch))
+        return jax.lax.fori_loop(0, steps, step, model.all_masked(batch))
 
 
 SAMPLERS = (Confidence, Margin, Entropy, Threshold, EntropyBound, ReMDM)

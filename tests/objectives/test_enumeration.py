@@ -12,9 +12,10 @@ import pytest
 from scipy import stats
 from scipy.linalg import expm
 from scipy.special import softmax
-from support import full, module, random_model, tokens_of
+from support import batch_of, full, module, random_model, tokens_of
 
 from langflow_jax.discrete.kernels import one_hot
+from langflow_jax.objectives.base import Scoring
 
 SIZE, MASK = 3, 3
 
@@ -32,13 +33,19 @@ def raw_outputs(model, sigmas):
     return raw.reshape(len(sigmas), len(rows), 2, -1)
 
 
-def run_chain(prior, raws, step):
-    """The distribution of clean rows after `step(call, raw, x)` gives each position's weights."""
+def run_chain(prior, raws, step, first=None):
+    """The distribution of clean rows after `step(call, raw, x)` gives each position's weights.
+
+    `first` is a token that position 0 is held at.
+    """
     states = len(prior)
-    rows, distribution = pairs(states), np.kron(prior, prior)
+    held = None if first is None else np.eye(states)[first]
+    rows, distribution = pairs(states), np.kron(prior if held is None else held, prior)
     for call, raw in enumerate(raws):
         weights = step(call, raw, rows).clip(0)
         weights /= weights.sum(-1, keepdims=True).clip(1e-300)
+        if held is not None:
+            weights[:, 0] = held
         distribution = np.einsum("r,ri,rj->ij", distribution, *weights.swapaxes(0, 1)).ravel()
     return distribution.reshape(states, states)[:SIZE, :SIZE].ravel()
 
@@ -51,7 +58,7 @@ def log_linear(t):
     return -np.log(1 - 0.999 * t)
 
 
-def mdlm(model, calls):
+def mdlm(model, calls, first=None):
     t = np.linspace(1, 0, calls + 1)
 
     def step(call, raw, x):
@@ -60,10 +67,10 @@ def mdlm(model, calls):
         return np.where((x == MASK)[..., None], masked, np.eye(4)[x])
 
     timed = model.spec.objective.time_conditioning
-    return run_chain(np.eye(4)[MASK], raw_outputs(model, timed * log_linear(t[:-1])), step)
+    return run_chain(np.eye(4)[MASK], raw_outputs(model, timed * log_linear(t[:-1])), step, first)
 
 
-def sedd(model, calls):
+def sedd(model, calls, first=None):
     t, absorbs = np.linspace(1, 1e-5, calls), model.spec.objective.name == "sedd_absorb"
     sigma = np.r_[log_linear(t) if absorbs else 1e-4 ** (1 - t) * 20**t, 0]
     prior = np.eye(4)[MASK] if absorbs else np.full(3, 1 / 3)
@@ -75,10 +82,10 @@ def sedd(model, calls):
         weights = (score @ np.linalg.inv(kernel)) * kernel.T[x]
         return weights * (np.arange(len(prior)) < SIZE) if call == calls - 1 else weights
 
-    return run_chain(prior, raw_outputs(model, sigma[:-1]), step)
+    return run_chain(prior, raw_outputs(model, sigma[:-1]), step, first)
 
 
-def duo(model, calls):
+def duo(model, calls, first=None):
     alpha = np.r_[1 - 0.999 * np.linspace(1, 1e-5, calls), 1]
 
     def step(call, raw, x):
@@ -87,10 +94,10 @@ def duo(model, calls):
             early * softmax(raw, -1) + (1 - early) / 3
         )
 
-    return run_chain(np.full(3, 1 / 3), raw_outputs(model, -np.log(alpha[:-1])), step)
+    return run_chain(np.full(3, 1 / 3), raw_outputs(model, -np.log(alpha[:-1])), step, first)
 
 
-def d3pm(model, calls):
+def d3pm(model, calls, first=None):
     objective, network = model.spec.objective, module(model)
     total, prior = objective.steps, np.float64(network.kernel.prior)
     if objective.name == "d3pm_absorb":
@@ -116,7 +123,7 @@ def d3pm(model, calls):
         late, early = visited[call : call + 2]
         return product(early, late).T[x] * (softmax(raw, -1) @ product(0, early))
 
-    return run_chain(prior, raw_outputs(model, log_linear(visited[:-1] / total)), step)
+    return run_chain(prior, raw_outputs(model, log_linear(visited[:-1] / total)), step, first)
 
 
 CASES = {
@@ -160,6 +167,25 @@ def test_bound_and_sampler(case):
     slack = 40 if case == "sedd_uniform" else 1
     assert_bounds(model, pairs(SIZE), distribution(model, 1000), slack)
     assert_frequencies(model.sample(8192, steps=4), distribution(model, 4))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_conditional_bound_and_sampler(case):
+    """With the first token given, the second's bound is above its exact −log p."""
+    distribution, settings = CASES[case]
+    model = random_model(case.split()[0], SIZE, 2, spread=0.15, **settings)
+    objective, rows = model.spec.objective, np.repeat(pairs(SIZE)[SIZE : 2 * SIZE], 1024, 0)
+    batch = batch_of(rows)._replace(given=np.tile([True, False], (len(rows), 1)))
+    nats = sum(jax.jit(lambda: objective.nll(module(model), batch, Scoring(32)))().values())
+    exact = distribution(model, 1000, first=1)[SIZE : 2 * SIZE]
+    excess = np.reshape(nats, (SIZE, -1)) + np.log(exact)[:, None]
+    assert (excess.mean(1) > -4 * excess.std(1) / 32 - 1e-4).all()
+    assert excess.mean() < (20 if case == "sedd_uniform" else 0.5)
+
+    counts = np.bincount(tokens_of(model.sample(8192, prompt=[1], steps=4))[:, 1])
+    exact = distribution(model, 4, first=1)[SIZE : 2 * SIZE]
+    assert stats.chisquare(counts, exact / exact.sum() * counts.sum()).pvalue > 1e-4
 
 
 def test_sedd_uniforms_bound_is_the_papers_integral():
