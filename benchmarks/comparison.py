@@ -59,8 +59,8 @@ class Run:
         path = self.args.unseen if self.data == "unseen" else self.args.corpus
         settings = {"data.path": path, "data.tokenizer": TOKENIZERS[self.data], "seed": self.seed}
         settings |= {"train.steps": self.steps, "train.checkpoint_every": 0, "eval.samples": 0}
-        # A document a line, on the split that the rates were tuned on.
-        settings["data.revision"] = 1
+        # A document a line, on the split that the rates were tuned on, and one rate for Adam.
+        settings |= {"data.revision": 1, "optimizer.time_rate": 0}
         # The first seed is also scored on the way, for the plots.
         plotted = self.seed == 0 and self.data == "bytes" and not self.changes
         plotted &= self.objective in ("langflow", "langflow_plus", "mdlm")

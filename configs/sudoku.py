@@ -14,4 +14,6 @@ def get_config(objective: str = "langflow") -> ConfigDict:
     config.model.update(width=512, blocks=8, heads=8)
     config.train.update(steps=20_000, batch_size=256, checkpoint_every=5000)
     config.eval.update(every=5000, tokens=46_080, sample_steps=180, prompts=2000)
+    if objective == "langflow":
+        config.method.fit_pairs = True
     return config

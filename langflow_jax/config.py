@@ -88,6 +88,8 @@ class OptimizerConfig:
     """The largest norm of the network's gradient. 0 does not clip."""
     average_decay: float = 0.9999
     """The decay of the weights' EMA, which at update n is min(this, (1 + n)/(10 + n))."""
+    time_rate: float = 0.0
+    """If positive, the time embedding's own peak learning rate. Its units die at a high one."""
 
     def __post_init__(self) -> None:
         schema.check(self, "optimizer", "rate", "cooldown")

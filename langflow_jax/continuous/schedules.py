@@ -6,8 +6,11 @@ inverse of the density that the SDE bound divides by.
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
+
+from langflow_jax.parallel import randomness
 
 Schedule = Callable[[Float[Array, "..."]], Float[Array, "..."]]
 
@@ -45,6 +48,21 @@ def square_root(t: Float[Array, "..."]) -> Float[Array, "..."]:
     # α² = (1 − σ⁴)/(1 + σ²), in which nothing cancels.
     signal = (1 - 1e-4 - span + span * (1 - t)) / (1 + variance)
     return jnp.log(variance / signal)
+
+
+def scatter(
+    u: Float[Array, " batch"], spread: float, keys: randomness.Keys, length: int
+) -> Float[Array, " batch"] | Float[Array, "batch length"]:
+    """A level for each position, around its row's u. Without a `spread`, u itself.
+
+    The logits are normal, with a deviation for each row that is uniform up to `spread`. So some
+    rows have nearly one level, and others hold clean tokens beside pure noise, as masking makes.
+    """
+    if not spread:
+        return u
+    row_keys, position_keys = randomness.split(randomness.fold(keys, 1), 2)
+    offsets = randomness.uniform(row_keys)[:, None] * randomness.normal(position_keys, length)
+    return jax.nn.sigmoid(jax.scipy.special.logit(u)[:, None] + spread * offsets)
 
 
 def dense_at_low_noise(u: Float[Array, "..."]) -> Float[Array, "..."]:

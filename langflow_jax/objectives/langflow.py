@@ -9,6 +9,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import jax
@@ -41,6 +42,8 @@ from langflow_jax.options import Idle, idle_if
 from langflow_jax.parallel import randomness
 from langflow_jax.parallel.randomness import Keys
 from langflow_jax.parallel.sharding import replicate
+from langflow_jax.sampling.base import Sampler
+from langflow_jax.sampling.clocks import SurestFirst
 from langflow_jax.sampling.prompts import random_prompts
 
 
@@ -56,12 +59,16 @@ class LangFlow(Flow["GumbelModel"]):
     """Steps over which the Gaussian logit term rises from 0 to its full weight."""
     context: float = 0.0
     """Share of rows with some positions shown clean, which teaches prompting and infilling."""
+    noise_spread: float = 0.0
+    """If positive, the positions of a training row have unequal noise, by up to this in logit u."""
     logit_term: bool = True
     """Whether the logits have that term at all."""
     normalise: bool = True
     """Whether embeddings are scaled to norm √width."""
     schedule: Literal["learned", "fixed", "uniform"] = "learned"
-    """A `learned` Gumbel, a `fixed` one, or `uniform` time. On pairs none is learned."""
+    """A `learned` Gumbel, a `fixed` one, or `uniform` time."""
+    fit_pairs: bool = False
+    """Learn it on pairs too. That fails on a task so easy that the loss falls to 0."""
     loc: float | None = None
     """The Gumbel's μ at the start. By default log(D / (2·log V)), which is near the fitted one."""
     scale: float = 1.0
@@ -73,9 +80,14 @@ class LangFlow(Flow["GumbelModel"]):
         schema.check_choices(self, "method")
         require(0 <= self.self_conditioning <= 1, "method.self_conditioning must be from 0 to 1.")
         require(0 <= self.context < 1, "method.context must be from 0 to below 1.")
+        require(self.noise_spread >= 0, "method.noise_spread must not be negative.")
         require(self.ramp_steps >= 0, "method.ramp_steps must not be negative.")
         require(self.scale > 0, "method.scale must be positive.")
         require(0 < self.cutoff < 0.5, "method.cutoff must lie between 0 and 0.5.")
+
+    @property
+    def samplers(self) -> Sequence[Sampler]:
+        return *super().samplers, *[SurestFirst()] * bool(self.noise_spread)
 
     def build(
         self, network: TransformerConfig, vocabulary: Vocabulary, rngs: nnx.Rngs
@@ -87,7 +99,10 @@ class LangFlow(Flow["GumbelModel"]):
         denoiser = model.denoiser(batch, dropout)
 
         # 1. Noising
-        gamma = jax.lax.stop_gradient(model.gamma(step.uniform(time_keys)))
+        u = schedules.scatter(
+            step.uniform(time_keys), self.noise_spread, time_keys, batch.tokens.shape[1]
+        )
+        gamma = jax.lax.stop_gradient(model.gamma(u))
         e = denoiser.table[batch.tokens]
         z = noise(e, gamma, randomness.normal(noise_keys, *e.shape[1:]))
 
@@ -100,13 +115,12 @@ class LangFlow(Flow["GumbelModel"]):
 
         # 4. The loss. `terms` are its value at each position, and carry no gradient.
         total, terms = logits.loss(cross_entropy, batch.tokens, where=batch.loss_mask)
-        # Where a prompt decides its response, that loss falls to 0 and leaves no curve to fit.
-        if self.schedule != "learned" or model.paired:
+        if self.schedule != "learned" or (model.paired and not self.fit_pairs):
             return Loss(total)
 
         # 5. The schedule's fit
-        tokens = batch.scored.sum(1)
-        error = terms.sum(1) / jnp.maximum(tokens, 1) - model.schedule(gamma)
+        tokens, curve = batch.scored.sum(1), model.schedule(gamma).reshape(len(e), -1)
+        error = jnp.sum(terms - curve, 1, where=batch.scored) / jnp.maximum(tokens, 1)
         misfit = jnp.sum(tokens * error**2, where=self._fitted_rows(batch))
         return Loss(total + misfit, {"loss": total, "schedule_loss": misfit})
 
@@ -129,7 +143,9 @@ class LangFlow(Flow["GumbelModel"]):
     def idle(self) -> Idle:
         return {
             **idle_if(
-                self.schedule != "learned", "optimizer.schedule_rate", "unless it is learned"
+                self.schedule != "learned",
+                "optimizer.schedule_rate method.fit_pairs",
+                "unless it is learned",
             ),
             **idle_if(self.schedule == "uniform", "method.loc method.scale", "with uniform time"),
             **idle_if(not self.logit_term, "method.ramp_steps", "without the logit term"),

@@ -15,6 +15,7 @@ from langflow_jax.nn.weights import Role, Weights, roles
 from langflow_jax.spec import ModelSpec
 
 DECAYED = ("hidden", "matrix")
+TIME = "backbone.time."
 
 
 def schedule(config: OptimizerConfig, step: Int[Array, ""]) -> Float[Array, ""]:
@@ -64,7 +65,14 @@ def make_optimizer(config: OptimizerConfig, spec: ModelSpec) -> optax.GradientTr
 
     clip = optax.clip_by_global_norm(config.clip) if config.clip else optax.identity()
     rules = {x: rule(x, rate) for x, rate in _rates(config).items() if x in groups.values()}
-    return optax.chain(optax.masked(clip, clipped(spec)), optax.partition(rules, groups))
+    # The time's features are nearly constant, so all of a unit's weights move the same way.
+    slower = optax.scale(config.time_rate / config.rate or 1.0)
+    timed = {name: name.startswith(TIME) for name in role_of}
+    return optax.chain(
+        optax.masked(clip, clipped(spec)),
+        optax.partition(rules, groups),
+        optax.masked(slower, timed),
+    )
 
 
 def update_ema(
@@ -88,4 +96,6 @@ def describe(config: OptimizerConfig, spec: ModelSpec) -> str:
             f"{_rates(config)[group]:g}, weight decay {decay:g}: "
             + ", ".join(dict.fromkeys(name.removeprefix("backbone.") for name in names))
         )
+    if config.time_rate and any(name.startswith(TIME) for name in role_of):
+        lines.append(f"  Of those, time.* has the learning rate {config.time_rate:g}.")
     return "\n".join(lines)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import SMALL, module, random_model, tokens_of
 
-from langflow_jax.continuous.noising import alpha_over_variance
+from langflow_jax.continuous.noising import alpha_over_variance, per_position
 from langflow_jax.discrete.schedule import EPSILON
 from langflow_jax.nn.transformer import Transformer
 from langflow_jax.sampling.discrete import DESCENT
@@ -27,10 +27,10 @@ def given_the_others(log_likelihood):
     return jnp.log(jnp.einsum("brp,rpv->bpv", weights, np.eye(SIZE)[ROWS]))
 
 
-def exact_model(name, monkeypatch):
+def exact_model(name, monkeypatch, **method):
     """Its embeddings and head pass tokens through, and its transformer is Bayes' rule."""
     flow = name == "langflow"
-    model = random_model(name, SIZE, 4, **({"self_conditioning": 0} if flow else {}))
+    model = random_model(name, SIZE, 4, **method, **({"self_conditioning": 0} if flow else {}))
     weights = model.checkpoint.weights
     identity = np.eye(len(weights["embedding"]), SMALL.width, dtype=np.float32)
     weights |= {"embedding": identity, "output.weight": identity}
@@ -51,7 +51,7 @@ def exact_model(name, monkeypatch):
 
     def transformer(self, x, time, mask, **options):
         if flow:
-            weight = alpha_over_variance(time)[:, None, None]
+            weight = alpha_over_variance(per_position(time))
             logits = given_the_others(weight * x @ network.table().T)
         else:
             logits = from_tokens(x.argmax(-1), time)
@@ -85,6 +85,15 @@ SLOW += ["d3pm_absorb", "d3pm_uniform", "d3pm_ordinal", "d3pm_neighbor"]
 def test_gaps_follow_their_true_conditional(name, monkeypatch):
     """Chance alone gives 0.01. A flow's guidance takes the given tokens to be independent."""
     assert distance(exact_model(name, monkeypatch)) < (0.05 if name == "langflow" else 0.03)
+
+
+@pytest.mark.slow
+def test_deciding_one_position_at_a_time_follows_the_chain_rule(monkeypatch):
+    model = exact_model("langflow", monkeypatch, noise_spread=1.0)
+    assert distance(model, sampler="surest", steps=2) < 0.03
+    # The first gap is nearly a tie, which its own noise can tip. The second is 2 in 87% of draws.
+    greedy = model.sample(128, infill=INFILL, sampler="surest", steps=5, temperature=0)
+    assert (tokens_of(greedy)[:, [0, 2, 3]] == [1, 2, 2]).all()
 
 
 @pytest.mark.slow

@@ -5,8 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from support import batch_of, module, random_model
+from scipy import stats
+from scipy.special import logit
+from support import batch_of, keys, module, random_model
 
+from langflow_jax.continuous import schedules
 from langflow_jax.nn.transformer import TransformerConfig
 from langflow_jax.objectives import bd3lm, plaid
 from langflow_jax.objectives.base import Scoring, StepInfo
@@ -135,3 +138,20 @@ def test_the_window_search_finds_the_least_variance():
     tuned = calibration(model.spec, 1, model.checkpoint.weights, rows, None)
     assert len(bd3lm.WINDOWS) == 36
     assert tuned["window"][0] >= 0.3
+
+
+def test_scattered_levels_centre_on_their_rows_and_vary_by_up_to_the_spread():
+    u = jnp.linspace(0.1, 0.9, 256)
+    assert schedules.scatter(u, 0, keys(256), 512) is u
+    offsets = logit(np.float64(schedules.scatter(u, 2.0, keys(256), 512))) - logit(u)[:, None]
+    assert abs(offsets.mean(1)).max() < 4 * 2 / 512**0.5
+    assert stats.kstest(offsets.std(1), stats.uniform(0, 2).cdf).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("fit", [False, True])
+def test_on_pairs_the_schedule_is_fitted_only_on_request(fit):
+    model = random_model("langflow_plus", noise_spread=3.0, fit_pairs=fit)
+    network, step = module(model), StepInfo(1, jax.random.key(0), jnp.arange(8), 8)
+    network.paired = True
+    loss = jax.jit(lambda: model.spec.objective.loss(network, batch_of(ROWS), step))()
+    assert np.isfinite(loss.total) and ("schedule_loss" in loss.metrics) == fit

@@ -39,6 +39,20 @@ def test_a_schedule_is_its_formula(decay, left):
     assert_allclose(schedule(config, jnp.asarray(STEPS)), expected, atol=1e-6)
 
 
+def test_the_time_embedding_may_have_a_rate_of_its_own():
+    model = random_model("duo")
+    params = model.variables()[0]
+
+    def updates(time_rate):
+        chain = make_optimizer(OptimizerConfig(0.01, time_rate=time_rate), model.spec)
+        return jax.jit(chain.update)(params, chain.init(params), params)[0]
+
+    usual, slowed = updates(0), updates(0.001)
+    assert sum(".time." in name for name in params) == 4
+    for name in params:
+        assert_allclose(slowed[name], usual[name] * (0.1 if ".time." in name else 1), rtol=1e-5)
+
+
 def test_the_chain_is_clipped_adamw_with_a_rate_of_its_own_for_the_noise_schedule():
     model, rng = random_model("langflow"), np.random.default_rng(0)
     config = OptimizerConfig(0.01, 0, 0.2, 4, weight_decay=0.5, clip=2.0)
