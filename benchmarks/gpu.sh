@@ -14,8 +14,6 @@ status=0
 python "$here/overhead.py" --config owt || status=1
 export XLA_PYTHON_CLIENT_MEM_FRACTION=0.95
 python "$here/precision.py" || status=1
-for size in owt lm1b; do
-  python "$here/peers/compare.py" --langflow "$1" --bd3lms "$2" --size "$size" \
-    --seconds $((540 - SECONDS)) "${@:3}" || status=1
-done
+python "$here/peers/compare.py" --langflow "$1" --bd3lms "$2" --together \
+  --seconds $((540 - SECONDS)) "${@:3}" || status=1
 exit $status

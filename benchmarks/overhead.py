@@ -71,7 +71,7 @@ def main(name: str, overrides: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    logging.basicConfig(format="%(message)s")
+    logging.basicConfig(format="%(message)s", force=True)
     logging.getLogger("langflow_jax").setLevel(logging.INFO)
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     options.add_config(parser)

@@ -6,9 +6,12 @@
 of kuleshov-group/bd3lms, whose network is MDLM's. The peers need torch, transformers, einops and
 torchdiffeq. Each timing is a process of its own, so that peak memory is that job's alone.
 The case `product` times only each side's matrix library, on an MLP's first product.
+With `--together`, all jobs start and compile at once, and then take turns to be timed.
 """
 
 import argparse
+import functools
+import itertools
 import json
 import os
 import statistics
@@ -21,6 +24,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from timing import READY
 
 from langflow_jax.parallel import allocator
 
@@ -33,7 +37,7 @@ SIZES = {
     "small": {"width": 256, "blocks": 4, "heads": 4, "vocabulary": 8000, "length": 256},
     "quickstart": {"width": 128, "blocks": 2, "heads": 4, "vocabulary": 257, "length": 64},
 }
-CASES = ("product", "train", "sample", "sample-1", "ode", "mdlm", "compiled")
+CASES = ("product", "train", "compiled", "sample", "sample-1", "ode", "mdlm")
 
 
 def parse() -> argparse.Namespace:
@@ -54,6 +58,7 @@ def parse() -> argparse.Namespace:
     add("--rounds", type=int, default=3, help="timed calls, or groups of four training steps")
     add("--steps", type=int, default=16, help="network calls for a sample; an eighth for the ODE")
     add("--seconds", type=float, default=float("inf"), help="start no job after this long")
+    add("--together", action="store_true", help="for a GPU host with 16 cores and 64 GB")
     return parser.parse_args()
 
 
@@ -76,24 +81,67 @@ def jobs(args: argparse.Namespace, case: str) -> Iterator[Job]:
             yield job | {"work": work, "steps": steps, "warm_up": 1, "calls": args.rounds}
 
 
-def run(python: str, script: str, job: Job) -> Job | None:
-    """The job's tokens a second and peak memory, or None if it fails, as when memory runs out."""
-    with tempfile.TemporaryDirectory() as folder:
-        shape = (job["rows"] * (job["warm_up"] + job["calls"]), job["length"])
-        data = f"{folder}/rows.npy"
+class Worker:
+    """A job's process. It sets itself up, and is timed when its turn comes."""
+
+    def __init__(self, python: str, script: str, job: Job, **variables: str) -> None:
+        self.script, self.job, self.folder = script, job, tempfile.TemporaryDirectory()
+        # A compiled peer warms up before its turn too.
+        shape = (job["rows"] * (2 * job["warm_up"] + job["calls"]), job["length"])
+        data, self.log = f"{self.folder.name}/rows.npy", Path(self.folder.name, "log")
         np.save(data, np.random.default_rng(0).integers(job["vocabulary"], size=shape))
         command = [python, str(Path(__file__).with_name(script)), json.dumps(job | {"data": data})]
         # Our side tunes the allocator by itself, so the peer gets the same help.
-        tuned = os.environ | ({} if script == "ours.py" else allocator.VARIABLES)
-        done = subprocess.run(command, capture_output=True, text=True, check=False, env=tuned)
-    if done.returncode:
-        print(f"{script} failed at {job['rows']} rows: {done.stderr[-600:]}", file=sys.stderr)
-        return None
-    result = json.loads(done.stdout.splitlines()[-1])
-    # One step in four is self-conditioned, so training is timed in groups of four.
-    groups = np.reshape(result["times"], (-1, 4 if job["work"] == "train" else 1)).mean(1)
-    speed = job["rows"] * job["length"] / statistics.median(groups)
-    return result | {"rows": job["rows"], "speed": speed}
+        tuned = os.environ | variables | ({} if script == "ours.py" else allocator.VARIABLES)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(command, **pipes, stderr=log, text=True, env=tuned)
+
+    def set_up(self) -> None:
+        next((line for line in self.process.stdout if line.strip() == READY), None)
+
+    def result(self) -> Job | None:
+        """Its tokens a second and peak memory, or None if it fails, as when memory runs out."""
+        job, (output, _) = self.job, self.process.communicate("\n")
+        if self.process.returncode:
+            cause = self.log.read_text()[-600:]
+            print(f"{self.script} failed at {job['rows']} rows: {cause}", file=sys.stderr)
+            return None
+        result = json.loads(output.splitlines()[-1])
+        # One step in four is self-conditioned, so training is timed in groups of four.
+        groups = np.reshape(result["times"], (-1, 4 if job["work"] == "train" else 1)).mean(1)
+        speed = job["rows"] * job["length"] / statistics.median(groups)
+        return result | {"rows": job["rows"], "speed": speed}
+
+
+def start_together(args: argparse.Namespace, cache: str) -> dict[tuple[str, str], list[Worker]]:
+    """Every job's worker, set up and waiting, by its side and case."""
+    shared = {"JAX_COMPILATION_CACHE_DIR": cache, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    started = {("peer", case): list(workers(args, "peer", case)) for case in args.cases}
+    own = dict.fromkeys(map(our_case, args.cases))
+    # These only fill the cache. JAX's usual pool would keep the memory that tuning kernels takes.
+    frugal = shared | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    once = [job | {"warm_up": 1, "calls": 0} for case in own for job in jobs(args, case)]
+    filling = [Worker(sys.executable, "ours.py", job, **frugal) for job in once]
+    for worker in filling:
+        print(file=worker.process.stdin, flush=True)
+    for worker in filling:
+        worker.process.communicate()
+    shared |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    started |= {("ours", case): list(workers(args, "ours", case, **shared)) for case in own}
+    for worker in itertools.chain(*started.values()):
+        worker.set_up()
+    return started
+
+
+def workers(args: argparse.Namespace, side: str, case: str, **variables: str) -> Iterator[Worker]:
+    python, script = (sys.executable, "ours.py") if side == "ours" else (args.python, "pytorch.py")
+    return (Worker(python, script, job, **variables) for job in jobs(args, case))
+
+
+def our_case(case: str) -> str:
+    """`torch.compile` changes only the peer."""
+    return "train" if case == "compiled" else case
 
 
 def row(case: str, ours: list[Job], peer: list[Job]) -> str:
@@ -111,22 +159,24 @@ def row(case: str, ours: list[Job], peer: list[Job]) -> str:
 
 def main() -> None:
     args, began = parse(), time.monotonic()
-    print(f"| {args.size} | Ours, tokens/s (rows) | Peer | Speed | Ours, GiB | Peer | Memory |")
-    print("|---|--:|--:|--:|--:|--:|--:|", flush=True)
-    ours: dict[str, list[Job]] = {}
-    for case in args.cases:
-        if case == "mdlm" and not args.bd3lms:
-            continue
-        # `torch.compile` changes only the peer.
-        key, peer = "train" if case == "compiled" else case, []
-        repeated = key in ours
-        for job in jobs(args, case):
-            if time.monotonic() - began > args.seconds:
-                break
-            if not repeated:
-                ours.setdefault(key, []).extend(filter(None, [run(sys.executable, "ours.py", job)]))
-            peer.extend(filter(None, [run(args.python, "pytorch.py", job)]))
-        print(row(case, ours.get(key, []), peer), flush=True)
+    args.cases = [case for case in args.cases if case != "mdlm" or args.bd3lms]
+    with tempfile.TemporaryDirectory() as cache:
+        waiting = start_together(args, cache) if args.together else {}
+
+        @functools.cache
+        def results(side: str, case: str) -> list[Job]:
+            found = []
+            for worker in waiting.get((side, case)) or workers(args, side, case):
+                if time.monotonic() - began > args.seconds:
+                    worker.process.kill()
+                elif result := worker.result():
+                    found.append(result)
+            return found
+
+        print(f"| {args.size} | Ours, tokens/s (rows) | Peer | Speed | Ours, GiB | Peer | Memory |")
+        print("|---|--:|--:|--:|--:|--:|--:|", flush=True)
+        for case in args.cases:
+            print(row(case, results("ours", our_case(case)), results("peer", case)), flush=True)
 
 
 if __name__ == "__main__":

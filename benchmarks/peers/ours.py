@@ -7,10 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
-from timing import peak_resident_bytes, time_calls
+from timing import peak_resident_bytes, time_calls, wait_for_turn
 
 from langflow_jax.config import load_config
 from langflow_jax.data import rows_from_array, train_batches
@@ -33,16 +32,19 @@ def main(job: dict[str, Any]) -> dict[str, Any]:
     mesh, data = sharding.make_mesh(config.mesh), rows_from_array(np.load(job["data"]))
     call: Callable[[int], Any]
 
+    if job["work"] == "train":
+        step = trace_step(spec, config, mesh).lower().compile()
+    wait_for_turn()
+
     if job["work"] == "product":
         shapes = (job["rows"] * job["length"], job["width"]), (job["width"], 4 * job["width"])
-        x, w = (jnp.ones(shape, config.model.compute_dtype) for shape in shapes)
+        x, w = (jax.random.normal(jax.random.key(0), x, config.model.compute_dtype) for x in shapes)
 
         def call(number: int) -> Any:
             return x @ w
     elif job["work"] == "train":
         with jax.set_mesh(mesh):
             state = initial_state(spec, config.optimizer, mesh, 0, {})
-        step = trace_step(spec, config, mesh).lower().compile()
         where = NamedSharding(mesh, sharding.ROWS)
         batches = train_batches(data, seed=0, batch_size=job["rows"], start=0, sharding=where)
         seeds = [_seed_for(number) for number in range(job["warm_up"] + job["calls"])]
@@ -64,7 +66,7 @@ def main(job: dict[str, Any]) -> dict[str, Any]:
 
     times = time_calls(lambda number: jax.block_until_ready(call(number)), job)
     stats = jax.local_devices()[0].memory_stats()
-    peak = stats["peak_bytes_in_use"] if stats else peak_resident_bytes()
+    peak = stats.get("peak_bytes_in_use", 0) if stats else peak_resident_bytes()
     return {"times": times, "peak_bytes": peak, "device": jax.devices()[0].device_kind}
 
 

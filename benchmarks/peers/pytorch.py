@@ -14,7 +14,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from timing import peak_resident_bytes, time_calls
+from timing import peak_resident_bytes, time_calls, wait_for_turn
 from torch.nn import functional
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -33,7 +33,7 @@ def langflow(job: dict[str, Any]) -> tuple[Any, Callable]:
         n_blocks=job["blocks"],
         n_heads=job["heads"],
     )
-    model = importlib.import_module("eval_ppl").LangFlowNLL(config).to(DEVICE)
+    model = importlib.import_module("eval_ppl").LangFlowNLL(config)
 
     def loss(x: torch.Tensor, self_conditioned: bool) -> torch.Tensor:
         gumbel = model.proposal
@@ -67,7 +67,7 @@ def mdlm(job: dict[str, Any]) -> tuple[Any, Callable]:
         cross_attn=False,
         attn_backend="sdpa",
     )
-    model = module.BD3LM(config).to(DEVICE)
+    model = module.BD3LM(config)
     model.backbone.precision = torch.bfloat16
 
     def loss(x: torch.Tensor, self_conditioned: bool) -> torch.Tensor:
@@ -111,13 +111,16 @@ def main(job: dict[str, Any]) -> dict[str, Any]:
     model, loss = {"langflow": langflow, "mdlm": mdlm}[job["objective"]](job)
     # Their evaluator asks for TF32 on import. On a CPU both sides use full float32.
     torch.set_float32_matmul_precision("high" if DEVICE == "cuda" else "highest")
+    if not job.get("compile"):
+        wait_for_turn()
+    model.to(DEVICE)
     step = train(model, loss, job) if job["work"] == "train" else None
     rows = torch.from_numpy(np.load(job["data"])[: job["rows"]]).long().to(DEVICE)
 
     if job["work"] == "product":
         shapes = (rows.numel(), job["width"]), (job["width"], 4 * job["width"])
         dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
-        x, w = (torch.ones(shape, dtype=dtype, device=DEVICE) for shape in shapes)
+        x, w = (torch.randn(shape, dtype=dtype, device=DEVICE) for shape in shapes)
 
     def call(number: int) -> None:
         if job["work"] == "product":
@@ -131,6 +134,10 @@ def main(job: dict[str, Any]) -> dict[str, Any]:
         if DEVICE == "cuda":
             torch.cuda.synchronize()
 
+    if job.get("compile"):
+        time_calls(call, job | {"calls": 0})
+        torch.cuda.empty_cache()
+        wait_for_turn()
     times = time_calls(call, job)
     if DEVICE == "cuda":
         device, peak = torch.cuda.get_device_name(), torch.cuda.max_memory_allocated()

@@ -6,6 +6,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+READY = "ready"
+
+
+def wait_for_turn() -> None:
+    """Tells `compare.py` that the job is set up, and waits until the device is its alone."""
+    print(READY, flush=True)
+    sys.stdin.readline()
+
 
 def time_calls(call: Callable[[int], Any], job: dict[str, Any]) -> list[float]:
     """Seconds for each call after the warm-up. `call(number)` must wait for its device."""

@@ -53,8 +53,8 @@ class Runner(Generic[Spec]):
     def rows_at_once(self, count: int, length: int, work: Work = "scoring") -> int:
         """A batch size that splits `count` rows evenly, within the memory budget."""
         require(self.batch_size is None or self.batch_size > 0, "The batch size must be positive.")
-        devices, stats = self.mesh.size, self.mesh.local_devices[0].memory_stats()
-        fitting = self.spec.tokens_at_once(stats["bytes_limit"] if stats else None, work) // length
+        devices, stats = self.mesh.size, self.mesh.local_devices[0].memory_stats() or {}
+        fitting = self.spec.tokens_at_once(stats.get("bytes_limit"), work) // length
         limit = max(1, self.batch_size // devices if self.batch_size else fitting)
         each = -(-count // (devices * -(-count // (devices * limit))))
         # Rounding to three significant bits lets nearby counts share a compiled program.
