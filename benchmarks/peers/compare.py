@@ -57,7 +57,7 @@ def parse() -> argparse.Namespace:
     )
     add("--rounds", type=int, default=3, help="timed calls, or groups of four training steps")
     add("--steps", type=int, default=16, help="network calls for a sample; an eighth for the ODE")
-    add("--seconds", type=float, default=float("inf"), help="start no job after this long")
+    add("--seconds", type=float, default=float("inf"), help="start no case after this long")
     add("--together", action="store_true", help="for a GPU host with 16 cores and 64 GB")
     return parser.parse_args()
 
@@ -165,18 +165,17 @@ def main() -> None:
 
         @functools.cache
         def results(side: str, case: str) -> list[Job]:
-            found = []
-            for worker in waiting.get((side, case)) or workers(args, side, case):
-                if time.monotonic() - began > args.seconds:
-                    worker.process.kill()
-                elif result := worker.result():
-                    found.append(result)
-            return found
+            started = waiting.get((side, case)) or workers(args, side, case)
+            return [result for worker in started if (result := worker.result())]
 
         print(f"| {args.size} | Ours, tokens/s (rows) | Peer | Speed | Ours, GiB | Peer | Memory |")
         print("|---|--:|--:|--:|--:|--:|--:|", flush=True)
         for case in args.cases:
-            print(row(case, results("ours", our_case(case)), results("peer", case)), flush=True)
+            late = time.monotonic() - began > args.seconds
+            sides = ([], []) if late else (results("ours", our_case(case)), results("peer", case))
+            print(row(case, *sides), flush=True)
+        for worker in itertools.chain(*waiting.values()):
+            worker.process.kill()
 
 
 if __name__ == "__main__":

@@ -142,7 +142,7 @@ class Strides(TokenSampler[ChainModel]):
         def times(steps: int) -> Times:
             return jnp.asarray(np.linspace(model.steps, 0, steps + 1).round() / model.steps)
 
-        return reverse_chain(step, times, model, batch, steps, watch)
+        return reverse_chain(step, times, model, batch, steps, watch, not self.sharpens)
 
 
 class ResamplingModel(ChainModel):

@@ -231,6 +231,10 @@ class Posterior(ChainSampler[TokenModel]):
     model_type = UniformModel
     greedy_tail: ClassVar[bool] = False
 
+    @property
+    def settles(self) -> bool:
+        return not (self.sharpens or self.greedy_tail)
+
     def times(self, steps: int) -> Times:
         return jnp.r_[jnp.linspace(1, schedule.LAST_TIME, steps), 0]
 

@@ -89,7 +89,7 @@ class Analytic(Sampler[ScoreModel]):
             new = model.predict(x, t).map(draw, *arguments, where=movable)
             return new if movable is None else jnp.where(movable, new, x)
 
-        return reverse_chain(step, times, model, batch, steps, watch)
+        return reverse_chain(step, times, model, batch, steps, watch, settle=True)
 
 
 class EulerLeaps(Analytic):

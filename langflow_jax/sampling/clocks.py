@@ -44,7 +44,7 @@ class SurestFirst(Sampler[FlowModel]):
         self, model: FlowModel, batch: Batch, steps: int, watch: Watch | None = None
     ) -> Tokens:
         denoiser = model.denoiser(batch if model.reads_given else None)
-        total, length = batch.scored.sum(1, keepdims=True), batch.tokens.shape[1]
+        length = batch.tokens.shape[1]
 
         def step(call: Int[Array, ""], state: tuple[Tokens, Positions, Latent]) -> tuple:
             x, undecided, c = state
@@ -57,10 +57,10 @@ class SurestFirst(Sampler[FlowModel]):
             c, logits, _ = denoiser.predict(z, gamma, c)
             drawn, entropy = logits.map(self._candidates, position_keys(draw_keys, length))
 
-            # With more calls than positions, the spare ones refine the self-conditioning.
-            left = jnp.floor(total * ((steps - 1 - call) / steps))
-            doubt = jnp.argsort(jnp.argsort(jnp.where(undecided, -entropy, jnp.inf), 1), 1)
-            return jnp.where(undecided, drawn, x), undecided & (doubt < left), c
+            # With more calls than positions, the first ones only refine the self-conditioning.
+            share = undecided.sum(1, keepdims=True) // (steps - call)
+            rank = jnp.argsort(jnp.argsort(jnp.where(undecided, entropy, jnp.inf), 1), 1)
+            return jnp.where(undecided, drawn, x), undecided & (rank >= share), c
 
         start = batch.tokens, batch.scored, jnp.zeros_like(denoiser.table[batch.tokens])
         return jax.lax.fori_loop(0, steps, step, start)[0]

@@ -47,14 +47,16 @@ def reverse_chain(
     batch: Batch,
     steps: int,
     watch: Watch | None,
+    settle: bool,
 ) -> Tokens:
     """Starts from the kernel's prior, and applies `step(x, t, s, keys)` between the times.
 
     Without a mask, a network takes given tokens for noisy ones, and heeds them fully only under
-    little noise. So the last calls each add a little noise to the open positions and remove it
-    again. That is Gibbs sampling, which tends to the distribution given those tokens.
+    little noise. To `settle`, the last calls each add a little noise to the open positions and
+    remove it again. That is Gibbs sampling, which tends to the distribution given those tokens.
+    It needs the model's own step: a sharpened one moves all positions at once, and oscillates.
     """
-    mistaken = batch.given is not None and model.mask_id is None and not model.paired
+    mistaken = settle and batch.given is not None and model.mask_id is None and not model.paired
     descent = steps - mistaken * max(steps - DESCENT, 0) // 2
     grid, (start_keys, keys) = times(descent), randomness.split(batch.keys, 2)
     late, early = grid[:-1], grid[1:]
@@ -93,6 +95,10 @@ class TokenSampler(Sampler[Model]):
         check_temperature(self.temperature)
         require(0 < self.nucleus <= 1, "The nucleus must be above 0 and at most 1.")
         require(self.top_k >= 0, "The option top_k must not be negative.")
+
+    @property
+    def sharpens(self) -> bool:
+        return (self.temperature, self.nucleus, self.top_k) != (1, 1, 0)
 
     def sharpen(self, logits: Float[Array, "... states"]) -> Float[Array, "... states"]:
         return draws.sharpen(logits, self.temperature, self.nucleus, self.top_k)
@@ -144,6 +150,11 @@ class TokenSampler(Sampler[Model]):
 class ChainSampler(TokenSampler[Model]):
     """A grid of times, and a step from each to the next. Given tokens are kept for it."""
 
+    @property
+    def settles(self) -> bool:
+        """Whether `reverse_chain` may repeat the last step, beside given tokens."""
+        return False
+
     def times(self, steps: int) -> Float[Array, " steps+1"]:
         """Falling from 1, which is all noise, to 0."""
         return jnp.linspace(1, 0, steps + 1)
@@ -156,7 +167,7 @@ class ChainSampler(TokenSampler[Model]):
         self, model: Model, batch: Batch, steps: int, watch: Watch | None = None
     ) -> Tokens:
         step = functools.partial(self.step, model.remembering(batch.tokens))
-        return reverse_chain(step, self.times, model, batch, steps, watch)
+        return reverse_chain(step, self.times, model, batch, steps, watch, self.settles)
 
 
 def first_token_logits(rows: CorpusSample, states: int) -> Float[np.ndarray, " states"]:

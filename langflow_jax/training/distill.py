@@ -28,7 +28,7 @@ def student_config(teacher: Checkpoint, run: Config | None) -> ConfigFile:
             values["data"]["vocab_size"] = spec.vocabulary.size
 
     # A fifth of the teacher's learning rates, which at the published size is DUO's 6·10⁻⁵.
-    rates = {rate: values["optimizer"][rate] / 5 for rate in ("rate", "muon_rate")}
+    rates = {rate: values["optimizer"][rate] / 5 for rate in ("rate", "muon_rate", "time_rate")}
     steps = min(-(-values["train"]["steps"] // 2), 50_000)
     values["optimizer"] |= rates | {
         "warmup_steps": values["optimizer"]["warmup_steps"] // 5,

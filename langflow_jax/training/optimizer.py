@@ -66,7 +66,7 @@ def make_optimizer(config: OptimizerConfig, spec: ModelSpec) -> optax.GradientTr
     clip = optax.clip_by_global_norm(config.clip) if config.clip else optax.identity()
     rules = {x: rule(x, rate) for x, rate in _rates(config).items() if x in groups.values()}
     # The time's features are nearly constant, so all of a unit's weights move the same way.
-    slower = optax.scale(config.time_rate / config.rate or 1.0)
+    slower = optax.scale(min(config.time_rate / config.rate or 1.0, 1.0))
     timed = {name: name.startswith(TIME) for name in role_of}
     return optax.chain(
         optax.masked(clip, clipped(spec)),
@@ -96,6 +96,6 @@ def describe(config: OptimizerConfig, spec: ModelSpec) -> str:
             f"{_rates(config)[group]:g}, weight decay {decay:g}: "
             + ", ".join(dict.fromkeys(name.removeprefix("backbone.") for name in names))
         )
-    if config.time_rate and any(name.startswith(TIME) for name in role_of):
+    if 0 < config.time_rate < config.rate and any(name.startswith(TIME) for name in role_of):
         lines.append(f"  Of those, time.* has the learning rate {config.time_rate:g}.")
     return "\n".join(lines)

@@ -97,5 +97,22 @@ def test_deciding_one_position_at_a_time_follows_the_chain_rule(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["duo", "d3pm_uniform"])
+@pytest.mark.parametrize("options", [{}, {"temperature": 0}, {"nucleus": 0.9}])
+def test_adjacent_gaps_do_not_oscillate(name, options, monkeypatch):
+    """The rows 1121 and 1212 have a true share of 0.9%."""
+    rows = tokens_of(exact_model(name, monkeypatch).sample(512, prompt=[1], **options))
+    assert np.isin(rows @ [1000, 100, 10, 1], [1121, 1212]).mean() < 0.03
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("steps", "decided"), [(41, [1] * 41), (43, [0, 0] + [1] * 41)])
+def test_surest_decides_equally_many_in_each_call(steps, decided):
+    model = random_model("langflow_plus", length=42, noise_spread=1.0)
+    (frames,) = model.trajectories(prompt=[1], sampler="surest", steps=steps).tokens
+    assert np.diff((frames >= 0).sum(1)).tolist() == decided
+
+
+@pytest.mark.slow
 def test_holding_the_given_tokens_fixed_is_not_enough(monkeypatch):
     assert distance(exact_model("duo", monkeypatch), steps=DESCENT) > 0.1
