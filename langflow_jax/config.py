@@ -89,7 +89,7 @@ class OptimizerConfig:
     average_decay: float = 0.9999
     """The decay of the weights' EMA, which at update n is min(this, (1 + n)/(10 + n))."""
     time_rate: float = 0.0
-    """If positive, a cap on the time embedding's peak learning rate. Its units die at a high one."""
+    """If positive, a cap on the time embedding's learning rate. Its units die at a high one."""
 
     def __post_init__(self) -> None:
         schema.check(self, "optimizer", "rate", "cooldown")
