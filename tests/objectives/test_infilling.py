@@ -13,6 +13,8 @@ from langflow_jax.discrete.schedule import EPSILON
 from langflow_jax.nn.transformer import Transformer
 from langflow_jax.sampling.discrete import DESCENT
 
+pytestmark = pytest.mark.slow
+
 SIZE, INFILL = 3, [1, -1, 2, -1]
 ROWS = np.array(list(itertools.product(range(SIZE), repeat=4)))
 TRANSITIONS = np.array([[0.8, 0.17, 0.03], [0.03, 0.67, 0.3], [0.1, 0.03, 0.87]])
@@ -77,17 +79,16 @@ def distance(model, **options):
     return abs(shares - JOINT[fits] / JOINT[fits].sum()).sum() / 2
 
 
-SLOW = ["mdlm", "sedd_absorb", "sedd_uniform", "langflow"]
-SLOW += ["d3pm_absorb", "d3pm_uniform", "d3pm_ordinal", "d3pm_neighbor"]
+MASKED = ["mdlm", "sedd_absorb", "d3pm_absorb"]
+UNIFORM = ["duo", "sedd_uniform", "d3pm_uniform", "d3pm_ordinal", "d3pm_neighbor"]
 
 
-@pytest.mark.parametrize("name", ["duo", *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW)])
+@pytest.mark.parametrize("name", [*MASKED, *UNIFORM, "langflow"])
 def test_gaps_follow_their_true_conditional(name, monkeypatch):
     """Chance alone gives 0.01. A flow's guidance takes the given tokens to be independent."""
     assert distance(exact_model(name, monkeypatch)) < (0.05 if name == "langflow" else 0.03)
 
 
-@pytest.mark.slow
 def test_deciding_one_position_at_a_time_follows_the_chain_rule(monkeypatch):
     model = exact_model("langflow", monkeypatch, noise_spread=1.0)
     assert distance(model, sampler="surest", steps=2) < 0.03
@@ -96,7 +97,6 @@ def test_deciding_one_position_at_a_time_follows_the_chain_rule(monkeypatch):
     assert (tokens_of(greedy)[:, [0, 2, 3]] == [1, 2, 2]).all()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["duo", "d3pm_uniform"])
 @pytest.mark.parametrize("options", [{}, {"temperature": 0}, {"nucleus": 0.9}])
 def test_adjacent_gaps_do_not_oscillate(name, options, monkeypatch):
@@ -105,7 +105,6 @@ def test_adjacent_gaps_do_not_oscillate(name, options, monkeypatch):
     assert np.isin(rows @ [1000, 100, 10, 1], [1121, 1212]).mean() < 0.03
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "decided"), [(41, [1] * 41), (43, [0, 0] + [1] * 41)])
 def test_surest_decides_equally_many_in_each_call(steps, decided):
     model = random_model("langflow_plus", length=42, noise_spread=1.0)
@@ -113,6 +112,5 @@ def test_surest_decides_equally_many_in_each_call(steps, decided):
     assert np.diff((frames >= 0).sum(1)).tolist() == decided
 
 
-@pytest.mark.slow
 def test_holding_the_given_tokens_fixed_is_not_enough(monkeypatch):
     assert distance(exact_model("duo", monkeypatch), steps=DESCENT) > 0.1
