@@ -32,7 +32,7 @@ def get_config(objective: str = "langflow_plus") -> ConfigDict:
         config.method.update(dimension=16, last_time=0.02)
     if method in ("mdlm", "duo"):
         config.method.pair_loss = "cross_entropy"
-    if method in ("duo", "sedd_uniform", "d3pm_uniform", "d3pm_ordinal", "d3pm_neighbor"):
+    if method in ("duo", "d3pm_uniform"):
         config.optimizer.time_rate = 1e-3  # They cannot tell the noise level from the tokens.
     if method == "bd3lm":
         config.method.search_every = 2000

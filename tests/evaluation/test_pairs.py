@@ -260,6 +260,8 @@ def test_a_conditional_bound_is_above_how_rarely_the_sampler_gives_each_response
         "data.heldout_path": str(tmp_path / "test.jsonl"),
     }
     keys |= {"data.prompt": "q", "data.field": "a", "data.length": 5, "train.steps": 1200}
+    if name == "sedd_uniform":  # Few of its rows get noise that teaches anything.
+        keys |= {"train.batch_size": 128, "train.steps": 2400, "optimizer.decay": "linear"}
     langflow_jax.train(f"quickstart:{name}", tmp_path / "run", TINY | keys | {"eval.prompts": 0})
     model = langflow_jax.load(tmp_path / "run")
     written = [x.response for x in model.sample(4096, prompt="a", steps=128)]
