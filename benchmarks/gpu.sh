@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Every GPU check and timing, most important first. No timing starts after the ninth minute.
+# Every GPU check and timing, most important first. No case starts after the ninth minute.
 #
 #   benchmarks/gpu.sh LANGFLOW_CHECKOUT BD3LMS_CHECKOUT [FLAG of peers/compare.py...]
 #

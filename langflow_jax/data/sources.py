@@ -21,7 +21,7 @@ from langflow_jax.io import storage
 log = logging.getLogger(__name__)
 
 _DATA_SET = re.compile(r"(hf|tfds):([^:/][^:]*)(?::(.+))?")
-_KEPT = 10**6
+_KEPT = 10**5
 """Up to this many problems are drawn once, though a learned tokenizer reads them twice."""
 _INSTEAD = {"validation": "test", "test": "validation"}
 
