@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import bisect
 import functools
+import heapq
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -28,49 +30,110 @@ if TYPE_CHECKING:
     from langflow_jax.spec import ModelSpec
 
 LONGEST = 4
-"""The most tokens of a word that are left open. Each costs a network call."""
+"""The most tokens of a word that are left open."""
+OTHERS = 3
+"""The most further ways to part that word. Each of their tokens costs a network call too."""
+TRIED = 64
+"""Endings, the commonest, with which the tokenizer is asked if it would ever part a word so."""
+
+Ids = tuple[int, ...]
+Ranks = tuple[int, int]
 
 
 class Opening(NamedTuple):
-    """From `start`, a row holds the first j of `ids`, and then a token whose rank is in range j."""
+    """From `start`, a row holds the ids of one spelling, and then a token with a rank in its range.
+
+    Every beginning of a spelling is among them, and before it, if only with an empty range.
+    """
 
     start: int
-    ids: Sequence[int]
-    ranges: Sequence[tuple[int, int]]
+    spellings: dict[Ids, Ranks]
 
 
 class Alphabetical:
     """The tokens in the order of their spellings, in which those with one beginning are a range."""
 
-    def __init__(self, pieces: Sequence[str]) -> None:
-        self.pieces, order = pieces, sorted(range(len(pieces)), key=pieces.__getitem__)
-        self.sorted, self.ranks = [pieces[token] for token in order], np.int32(np.argsort(order))
+    def __init__(self, tokenizer: Tokenizer, pieces: Sequence[str]) -> None:
+        self.tokenizer, self.pieces = tokenizer, pieces
+        self.order = sorted(range(len(pieces)), key=pieces.__getitem__)
+        self.sorted, self.ranks = [pieces[x] for x in self.order], np.int32(np.argsort(self.order))
+        self.spellings = functools.lru_cache(maxsize=2**16)(self._spellings)
 
-    def beginning(self, text: str) -> tuple[int, int]:
+    def beginning(self, text: str) -> Ranks:
         low, high = (bisect.bisect_left(self.sorted, x) for x in (text, text + "\U0010ffff"))
         return low, high
 
     def space(self, start: int) -> Opening:
-        return Opening(start, [0], [self.beginning(" ")])
+        return Opening(start, {(): self.beginning(" ")})
 
     def last_word(self, ids: Sequence[int]) -> Opening | None:
-        """That of a row's end, from the first token that a longer one could replace."""
-        found, text = None, ""
-        ranges: list[tuple[int, int]] = []
-        for start in range(len(ids) - 1, max(len(ids) - LONGEST - 1, 0), -1):
-            text = self.pieces[ids[start]] + text
-            ranges = [(span := self.beginning(text)), *ranges]
-            if span[1] - span[0] > (len(ranges) == 1):
-                found = Opening(start, ids[start:], ranges)
-            if text.startswith(" "):
-                break
-        return found
+        """That of a row's end, from the first token that the finished text might not have."""
+        first = max(len(ids) - LONGEST, 1)
+        starts = (i for i in range(first, len(ids)) if self.pieces[ids[i]].startswith(" "))
+        found = self.spellings(tuple(ids[(start := max(starts, default=first)) :]))
+        if sum(high - low for low, high in found.values()) < 2:
+            return None
+        columns = (len(set(column)) for column in zip(*found, strict=False))
+        shared = len(list(itertools.takewhile(lambda kinds: kinds == 1, columns)))
+        heads = (x[:size] for x in found for size in range(shared, len(x) + 1))
+        return Opening(start + shared, {x[shared:]: found.get(x, (0, 0)) for x in heads})
+
+    def _spellings(self, typed: Ids) -> dict[Ids, Ranks]:
+        """Tokens for a part of the word, each with the tokens that begin with the rest.
+
+        Most are the typed ones. But what follows can part a word elsewhere, as XLM-R's `e·lep`
+        becomes `ele·phant`.
+        """
+        text, own = self._text(typed), [typed[:size] for size in range(len(typed))]
+        cuts = set(range(1, len(text))) - {len(self._text(ids)) for ids in own}
+        parted = (self._parted(text[:cut], text[cut:]) for cut in sorted(cuts, reverse=True))
+        others = (ids for ids in parted if ids and len(ids) <= len(typed))
+        heads = [*own, *itertools.islice(others, OTHERS)]
+        ranges = {ids: self.beginning(text[len(self._text(ids)) :]) for ids in heads}
+        return {ids: (low, high) for ids, (low, high) in ranges.items() if low < high}
+
+    def _parted(self, head: str, rest: str) -> Ids | None:
+        """The head's tokens, if the tokenizer can follow them with one that begins with `rest`."""
+        if not (endings := heapq.nsmallest(TRIED, self.order[slice(*self.beginning(rest))])):
+            return None
+        before = "a" * head.startswith(" ")  # A text's first word may be given a space.
+        words = [before, *(before + head + self.pieces[x] for x in endings)]
+        lead, *encoded = self.tokenizer.encode(words)
+        for ids, ending in zip(encoded, endings, strict=True):
+            own = tuple(ids[len(lead) :].tolist())
+            if own[-1:] == (ending,) and self._text(own[:-1]) == head:
+                return own[:-1]
+        return None
+
+    def _text(self, ids: Ids) -> str:
+        return "".join(self.pieces[x] for x in ids)
 
 
 @functools.lru_cache(maxsize=4)
 def alphabetical(tokenizer: Tokenizer) -> Alphabetical | None:
     """None for a tokenizer in which no token begins another."""
-    return Alphabetical(pieces) if (pieces := tokenizer.pieces()) else None
+    return Alphabetical(tokenizer, pieces) if (pieces := tokenizer.pieces()) else None
+
+
+class Choices(NamedTuple):
+    """Each row's spellings, as arrays. Spare ones have an empty range."""
+
+    ids: Int[Array, "batch spellings longest"]
+    """With −1 after their end."""
+    parent: Int[Array, "batch spellings"]
+    """The spelling that is one token shorter, or −1."""
+    ranges: Int[Array, "batch spellings 2"]
+
+
+def _choices(openings: Sequence[Opening]) -> Choices:
+    shape = len(openings), max(len(opening.spellings) for opening in openings)
+    ids, parent = np.full((*shape, LONGEST + 1), -1, np.int32), np.full(shape, -1, np.int32)
+    ranges = np.zeros((*shape, 2), np.int32)
+    for row, (_, spellings) in enumerate(openings):
+        for j, own in enumerate(spellings):
+            ids[row, j, : len(own)], ranges[row, j] = own, spellings[own]
+            parent[row, j] = list(spellings).index(own[:-1]) if own else -1
+    return Choices(ids, parent, ranges)  # type: ignore[arg-type]  # on the host
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -84,26 +147,34 @@ def _choose(
     tokens: Tokens,
     given: Positions,
     start: Int[Array, " batch"],
-    ids: Int[Array, "batch longest"],
-    ranges: Int[Array, "batch longest 2"],
+    choices: Choices,
 ) -> tuple[Array, Array]:
-    """How many of `ids` each row keeps, and its next token, by the probability of them all."""
+    """Each row's spelling and its next token, by the probability of all those tokens."""
     model = spec.bind(spec.for_inference(weights), given=given)
     keys = randomness.row_keys(jax.random.fold_in(jax.random.key(seeds[0]), seeds[1]), numbers)
-    batch, so_far, options = Batch(tokens, None, keys, given), jnp.zeros((len(keys), 1)), []
-    for j in range(ids.shape[1]):
-        logits = model.guess(batch, start + j)[:, : len(ranks)]
+    sizes, place = (choices.ids >= 0).sum(-1), jnp.arange(tokens.shape[1]) - start[:, None]
+    last = jnp.take_along_axis(choices.ids, sizes[..., None] - 1, -1)[..., 0]
+
+    def weigh(so_far: Array, j: Int[Array, ""]) -> tuple[Array, Array]:
+        here = (place >= 0) & (place < sizes[:, j, None])
+        spelt = jnp.take_along_axis(choices.ids[:, j], place.clip(0, LONGEST), 1)
+        batch = Batch(jnp.where(here, spelt, tokens), None, keys, given | here)
+        logits = model.guess(batch, start + sizes[:, j])[:, : len(ranks)]
         log_p = jax.nn.log_softmax(jnp.broadcast_to(logits, (len(keys), len(ranks))))
-        fitting = (ranges[:, j, :1] <= ranks) & (ranks < ranges[:, j, 1:])
-        options.append(jnp.where(fitting, so_far + jnp.maximum(log_p, -1e4), draws.NEVER))
-        so_far += jnp.take_along_axis(log_p, ids[:, j, None], 1)
-        here = jnp.arange(tokens.shape[1]) == (start + j)[:, None]
-        batch = batch._replace(tokens=jnp.where(here, ids[:, j, None], batch.tokens)).with_given(
-            here
-        )
-    log_weights = draws.sharpen(jnp.concatenate(options, 1), *sharpening)
-    chosen = draws.categorical(log_weights, randomness.fold(keys, 1))
-    return sharding.replicate(jnp.divmod(chosen, len(ranks)))
+        log_p = so_far[:, j, None] + jnp.maximum(log_p, -1e4)
+        fitting = (choices.ranges[:, j, :1] <= ranks) & (ranks < choices.ranges[:, j, 1:])
+        so_far = jnp.where(choices.parent == j, jnp.take_along_axis(log_p, last, 1), so_far)
+        return so_far, jnp.where(fitting, log_p, draws.NEVER)
+
+    _, options = jax.lax.scan(weigh, jnp.zeros(sizes.shape), jnp.arange(sizes.shape[1]))
+    log_weights = draws.sharpen(options.swapaxes(0, 1).reshape(len(keys), -1), *sharpening)
+    log_weights = log_weights.reshape(*sizes.shape, -1)
+    # A draw follows the number of its options, which must not be set by the batch's other rows.
+    spare = (0, 0), (0, LONGEST * (1 + OTHERS) - sizes.shape[1])
+    totals = jnp.pad(jax.nn.logsumexp(log_weights, -1), spare, constant_values=-jnp.inf)
+    chosen = draws.categorical(totals, randomness.fold(keys, 1))
+    own = jnp.take_along_axis(log_weights, chosen[:, None, None], 1)[:, 0]
+    return sharding.replicate((chosen, draws.categorical(own, randomness.fold(keys, 2))))
 
 
 def heal(
@@ -119,23 +190,19 @@ def heal(
     usual = {"temperature": 1.0, "nucleus": 1.0, "top_k": 0}
     sharpening = tuple(getattr(sampler, name, value) for name, value in usual.items())
     for turn in range(max(map(len, openings))):
-        now = [own[turn] if turn < len(own) else Opening(0, [], []) for own in openings]
-        longest = max(len(opening.ids) for opening in now)
-        ids, ranges = (np.zeros((len(now), longest, *x), np.int32) for x in [(), (2,)])
-        for i, opening in enumerate(now):
-            if size := len(opening.ids):
-                ids[i, :size], ranges[i, :size] = opening.ids, opening.ranges
+        now = [own[turn] if turn < len(own) else Opening(0, {}) for own in openings]
         starts = np.array([opening.start for opening in now], np.int32)
-        inputs = np.uint32(numbers), np.maximum(rows, 0), rows >= 0, starts, ids, ranges
+        inputs = np.uint32(numbers), np.maximum(rows, 0), rows >= 0, starts, _choices(now)
         seeds = np.array([seed, 2**31 + turn], np.uint32)
         choose = functools.partial(_choose, runner.spec, sharpening, seeds, order.ranks)
         size = runner.rows_at_once(len(rows), rows.shape[1], "sampling")
         batches = runner.batches(choose, functools.partial(_take, inputs), range(len(rows)), size)
-        kept, last = map(np.concatenate, zip(*batches, strict=True))
-        for row, opening, count, token in zip(rows, now, kept, last, strict=True):
-            if opening.ranges:
-                row[opening.start : opening.start + count + 1] = *opening.ids[:count], token
+        chosen, last = map(np.concatenate, zip(*batches, strict=True))
+        for row, (start, spellings), j, token in zip(rows, now, chosen, last, strict=True):
+            if spellings:
+                ids = (*list(spellings)[j], token)
+                row[start : start + len(ids)] = ids
 
 
 def _take(arrays: tuple, indices: np.ndarray) -> tuple:
-    return tuple(array[indices] for array in arrays)
+    return jax.tree.map(lambda array: array[indices], arrays)

@@ -45,10 +45,11 @@ def speaking(name, **options):
 
 def allows(template, ids, order):
     """Whether a row with these ids can come from the template."""
-    for start, kept, ranges in template.openings:
+    for start, spellings in template.openings:
         fits = (
-            ids[start : start + j] == list(kept[:j]) and low <= order.ranks[ids[start + j]] < high
-            for j, (low, high) in enumerate(ranges)
+            tuple(ids[start : start + len(x)]) == x
+            and low <= order.ranks[ids[start + len(x)]] < high
+            for x, (low, high) in spellings.items()
         )
         if not any(fits):
             return False
@@ -62,12 +63,7 @@ def prompted(name):
     return tokenizer, dataclasses.replace(spec, vocabulary=vocabulary), 32
 
 
-RESPELT = pytest.mark.xfail(strict=True, reason="elep is e·lep, and elephant is ele·phant")
-
-
-@pytest.mark.parametrize(
-    "name", [*TOKENIZERS, pytest.param(XLMR, marks=[pytest.mark.slow, RESPELT])]
-)
+@pytest.mark.parametrize("name", [*TOKENIZERS, pytest.param(XLMR, marks=pytest.mark.slow)])
 def test_the_finished_texts_own_tokens_are_possible_wherever_it_is_cut(name):
     model, text = prompted(name), "the cat saw a dog. the elephant"
     whole, order = prompts.ids_of(text, model[0]).tolist(), healing.alphabetical(model[0])
@@ -117,6 +113,14 @@ def test_samples_begin_with_their_prompts_whatever_the_batch(name):
         for sample in model.sample(8, infill="the {1} saw a {1}.", steps=4):
             words = [model.tokenizer.pieces()[x] for x in sample.tokens[1:7]]
             assert words[2:4] == [" saw", " a"] and words[1][0] == words[4][0] == " "
+
+
+def test_a_words_spelling_does_not_depend_on_how_many_another_prompt_has():
+    model, given = speaking("ar"), ["the ", "the catt"]
+    order = healing.alphabetical(model.tokenizer)
+    assert len(order.last_word(prompts.ids_of(given[1], model.tokenizer).tolist()).spellings) > 1
+    apart, together = (model.sample(8, prompts=given, batch_size=size) for size in (8, 16))
+    assert apart == together
 
 
 def test_a_fallback_bytes_name_is_not_taken_for_text():
