@@ -1,10 +1,8 @@
 """The update rule, as an optax chain: clipping, then AdamW or Muon on a learning-rate schedule."""
 
-import functools
 import re
 from collections.abc import Mapping
 
-import jax
 import jax.numpy as jnp
 import optax
 from clu import parameter_overview
@@ -13,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from langflow_jax.config import OptimizerConfig
 from langflow_jax.nn.weights import Role, Weights, roles
 from langflow_jax.spec import ModelSpec
+from langflow_jax.training.muon import scale_by_muon
 
 DECAYED = ("hidden", "matrix")
 TIME = "backbone.time."
@@ -51,12 +50,10 @@ def make_optimizer(config: OptimizerConfig, spec: ModelSpec) -> optax.GradientTr
     role_of = roles(spec.abstract)
     groups = {name: _group(config, role) for name, role in role_of.items()}
     decayed = {name: role in DECAYED for name, role in role_of.items()}
-    # To Muon, an array of more than two axes is a stack of matrices.
-    axes = functools.partial(jax.tree.map, lambda _: optax.contrib.MuonDimensionNumbers(-2, -1))
 
     def rule(group: str, rate: float) -> optax.GradientTransformation:
         return optax.chain(
-            optax.contrib.scale_by_muon(weight_dimension_numbers=axes)
+            scale_by_muon()
             if group == "matrices"
             else optax.scale_by_adam(config.beta1, config.beta2),
             optax.add_decayed_weights(config.weight_decay, decayed),

@@ -18,6 +18,7 @@ from langflow_jax.io.workdir import Workdir
 from langflow_jax.nn.block import Block
 from langflow_jax.nn.weights import roles
 from langflow_jax.training import resuming
+from langflow_jax.training.muon import scale_by_muon
 from langflow_jax.training.optimizer import make_optimizer, schedule
 
 STEPS = np.arange(1, 121)
@@ -37,6 +38,24 @@ def test_a_schedule_is_its_formula(decay, left):
     config = OptimizerConfig(warmup_steps=10, decay=decay, decay_steps=100, decay_floor=0.1)
     expected = np.minimum(STEPS / 10, 1) * (0.1 + 0.9 * left)
     assert_allclose(schedule(config, jnp.asarray(STEPS)), expected, atol=1e-6)
+
+
+def test_muon_is_optaxs_for_wide_tall_stacked_and_degenerate_gradients():
+    rng = np.random.default_rng(0)
+    shapes = {"wide": (32, 128), "tall": (96, 32), "square": (32, 32), "stack": (3, 8, 24)}
+    grads = {name: rng.normal(size=shape) for name, shape in shapes.items()}
+    grads["steep"] = rng.normal(size=(32, 32)) * 0.5 ** np.arange(32) @ grads["wide"]
+    grads |= {"rank_1": np.outer(grads["tall"][:, 0], np.ones(32)), "zero": np.zeros((8, 32))}
+    grads = jax.tree.map(jnp.float32, grads)
+    axes = dict.fromkeys(grads, optax.contrib.MuonDimensionNumbers(-2, -1))
+    rules = scale_by_muon(), optax.contrib.scale_by_muon(weight_dimension_numbers=axes)
+    ours, theirs = (jax.jit(rule.update)(grads, rule.init(grads)) for rule in rules)
+    jax.tree.map(np.testing.assert_array_equal, ours[1], theirs[1])
+    for name in grads:
+        error, size = (
+            np.linalg.norm(x) for x in (ours[0][name] - theirs[0][name], theirs[0][name])
+        )
+        assert error <= 0.003 * size, name
 
 
 def test_the_time_embedding_may_have_a_rate_of_its_own():
