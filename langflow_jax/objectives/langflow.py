@@ -87,7 +87,7 @@ class LangFlow(Flow["GumbelModel"]):
 
     @property
     def samplers(self) -> Sequence[Sampler]:
-        return *super().samplers, *[SurestFirst()] * bool(self.noise_spread)
+        return *super().samplers, SurestFirst()
 
     def build(
         self, network: TransformerConfig, vocabulary: Vocabulary, rngs: nnx.Rngs

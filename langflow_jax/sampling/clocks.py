@@ -1,4 +1,4 @@
-"""A sampler for flows that were trained with a noise level for each position."""
+"""A sampler that gives each position of a flow its own noise level, as `noise_spread` trains."""
 
 import dataclasses
 from typing import ClassVar

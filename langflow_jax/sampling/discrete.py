@@ -69,8 +69,8 @@ def reverse_chain(
             watch(undecided(x, model.kernel))
         t, s = jnp.full(len(x), late[call]), jnp.full(len(x), early[call])
         if descent < steps:
-            noised = model.corrupt(batch._replace(tokens=x), t, randomness.fold(keys, steps + call))
-            x = jnp.where(call < descent, x, noised)
+            finished, fresh = batch._replace(tokens=x), randomness.fold(keys, steps + call)
+            x = jax.lax.cond(call < descent, lambda: x, lambda: model.corrupt(finished, t, fresh))
         return batch.keep_given(step(x, t, s, randomness.fold(keys, call)))
 
     x = model.kernel.corrupt(batch.tokens, jnp.full(len(keys), jnp.inf), start_keys)
