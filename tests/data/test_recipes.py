@@ -8,9 +8,11 @@ import threading
 import zipfile
 
 import huggingface_hub
+import pyarrow.parquet
 import pytest
 
 from langflow_jax.data import ZERO_SHOT, DataConfig, hub, open_evaluation, prepare, recipes
+from langflow_jax.data.sources import open_source
 from langflow_jax.data.tokenizer import Bytes
 from langflow_jax.errors import UserError
 
@@ -159,6 +161,18 @@ def test_text8_is_downloaded_and_split(tmp_path, documents_of):
     assert prepare([f"text8:{tmp_path}"], config).manifest["files"] == prepared.manifest["files"]
 
 
+def answers(name, prompt, field):
+    """The prompts and responses of a data set's test split."""
+    config = DataConfig(name, prompt=prompt, field=field)
+    return [pair[:2] for pair in open_source(name, config, "test").read_pairs(config)]
+
+
+def test_pairs_come_from_a_hub_data_set(fake_hub, tmp_path):
+    (folder := tmp_path / "me/sums" / CONVERTED / "default/test").mkdir(parents=True)
+    pyarrow.parquet.write_table(pyarrow.table({"q": ["1+1"], "a": [2]}), folder / "0000.parquet")
+    assert answers("hf:me/sums", "q", "a") == [("1+1", "2")]
+
+
 def test_a_hub_data_set_by_name(fake_hub, write, scored):
     for config in ("en", "de"):
         write(f"me/set/{CONVERTED}/{config}/test/0000.parquet", [config])
@@ -251,6 +265,7 @@ def test_tfds(tmp_path, monkeypatch, scored):
     )
     assert scored("tfds:harbour_news") == "café<|endoftext|>"
     assert scored("ag_news:tfds:harbour_news") == "Tide It turned."
+    assert answers("tfds:harbour_news", "title", "description") == [("Tide", "It turned.")]
     for name in ("tfds:harbour_news:train", "tfds:unbuilt"):
         with pytest.raises(UserError, match="Cannot read the split"):
             scored(name)

@@ -50,6 +50,18 @@ def test_plugins_work_on_two_hosts_that_have_the_same(data, tmp_path):
 
 
 @pytest.mark.slow
+def test_pairs_train_on_two_hosts_as_on_one(tmp_path):
+    task = "task:sort:longest=5,train=200,test=12"
+    changes = {"data__tokenizer": "chars", "eval__prompts": 12, "eval__sample_steps": 2}
+    train = ["-m", "langflow_jax", *runs.arguments(tmp_path / "two", task, **changes)]
+    statuses, outputs = on_both(train, train)
+    assert statuses == [0, 0], outputs
+    runs.train(tmp_path / "one", task, **changes)
+    assert runs.losses(tmp_path / "two") == pytest.approx(runs.losses(tmp_path / "one"), rel=1e-5)
+    assert runs.records(tmp_path / "two")[-1]["heldout/prompts"] == 12
+
+
+@pytest.mark.slow
 def test_two_hosts_act_as_one(data, reference, finished, tmp_path):
     """One process trains to step 2, two go on to step 6, and one takes over again."""
     run = finished
