@@ -37,7 +37,7 @@ def orthogonalise(
     (rows, columns), (a, b, c) = x.shape[-2:], coefficients
     if rows > columns:
         return orthogonalise(x.mT, coefficients).mT
-    gram, factors = x @ x.mT, []
+    gram, factors = x @ x.mT, list[Array]()
     for _ in range(STEPS):
         p = a * jnp.eye(rows, dtype=x.dtype) + b * gram + c * gram @ gram
         if columns >= 2 * rows:
