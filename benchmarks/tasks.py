@@ -29,7 +29,7 @@ SEEDS, FIRST_STEPS = (0, 1, 2), 200
 PROMPTS, TRIAL_PROMPTS = 500, 150
 
 GREEDY = {"temperature": 0}
-FLOW_SAMPLERS = [{}, {"noise": 64}, {"sampler": "surest"} | GREEDY]
+FLOW_SAMPLERS = [{}, {"sampler": "ancestral", "noise": 64}, {"sampler": "surest"} | GREEDY]
 SAMPLERS: dict[str, list[Options]] = {
     "ar": [{}, GREEDY],
     "mdlm": [{"sampler": name} | GREEDY for name in ("confidence", "margin", "entropy")],
