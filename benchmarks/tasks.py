@@ -80,9 +80,9 @@ class Run:
             return self.train_to(dataclasses.replace(self, seed=SEEDS[0]).result()["steps"])
         budget, record = 60 * self.args.minutes, self.train_to(FIRST_STEPS)
         while record["seconds"] < 0.99 * budget:
-            # Most of the way first, so that a change of pace cannot carry it far past.
-            share = 0.9 if record["seconds"] < budget / 2 else 1
-            record = self.train_to(round(share * record["step"] * budget / record["seconds"]))
+            # A quarter of the time at once, so that a change of pace cannot carry it far past.
+            until = min(record["seconds"] + budget / 4, budget)
+            record = self.train_to(round(record["step"] * until / record["seconds"]))
         return record
 
     def accuracy(self, sampling: Options, prompts: int, seed: int) -> float:
