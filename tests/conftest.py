@@ -1,6 +1,9 @@
 """Keeps every test on the CPU, off the network's metadata services and out of the user's cache."""
 
+import gc
 import os
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -17,3 +20,13 @@ def pytest_configure(config):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["LANGFLOW_JAX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """Each compiled program keeps many memory maps, and XLA crashes at Linux's limit of 65,530."""
+    yield
+    maps = Path("/proc/self/maps")
+    if "jax" in sys.modules and maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        sys.modules["jax"].clear_caches()
+        gc.collect()
